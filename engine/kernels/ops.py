@@ -64,6 +64,56 @@ class Heads:
 
 
 @dataclass(frozen=True)
+class LatentHeads:
+    """Attention in which all heads share one cached row a token: [latent | rotated key].
+
+    A head's query is [plain | rotated]. Its key is [latent @ keys[head] | rotated key], and its
+    value is values[head] @ latent. Sizes are multiples of 32, and `rotated` of 16.
+    """
+
+    queries: int
+    plain: int
+    rotated: int
+    value: int
+    latent: int
+    scale: float
+    interleaved: bool  # as in Heads
+    latent_norm: Buffer  # float32 [latent] weights of an RMS norm
+    eps: float
+    keys: Matrix  # [queries * latent, plain]
+    values: Matrix  # [queries * value, latent]
+
+
+@dataclass(frozen=True)
+class Gating:
+    """How a row of router logits chooses experts.
+
+    Scores are its softmax, or else each logit's sigmoid. Experts are ranked by score + bias, and
+    weighted by score alone.
+    """
+
+    normalise: bool  # makes the chosen weights sum to 1
+    sigmoid: bool = False
+    bias: Buffer | None = None  # float32 [experts]
+    # Experts form equal runs, and only the best `kept_groups` of those can be chosen from.
+    # A group ranks by the sum of its best `group_leaders` experts, which is 1 or 2.
+    groups: int = 1
+    kept_groups: int = 1
+    group_leaders: int = 1
+
+
+@dataclass(frozen=True)
+class Deferral:
+    """Experts whose outputs join one layer later, so that the CPU works during attention."""
+
+    choices: int = 0  # each token's last ones are left for the next `mix_experts` to add
+    collects: bool = False  # whether the `mix_experts` before this one left any
+
+
+NO_DEFERRAL = Deferral()
+
+
+@dataclass(frozen=True)
 class Routing:
     experts: Buffer  # int32 [tokens, top_k], best first; of equals, the lower id first
     weights: Buffer  # float32 [tokens, top_k]
@@ -110,8 +160,11 @@ class Ops(Protocol):
 
     def expert_bank(self, weights: ExpertWeights, top_k: int, share: ExpertShare) -> ExpertBank: ...
 
-    def kv_pages(self, pages: int, heads: Heads) -> KvPages:
-        """Room for the float16 keys and values of `pages` times PAGE_TOKENS tokens."""
+    def kv_pages(self, pages: int, heads: Heads | LatentHeads) -> KvPages:
+        """Room for the float16 keys and values of `pages` times PAGE_TOKENS tokens.
+
+        It is a Buffer with a row for each page, so that pages can be copied out and back.
+        """
 
     # Working memory. A name and width give the same address at every call, for any number of
     # tokens up to the back end's step size.
@@ -135,7 +188,8 @@ class Ops(Protocol):
     def take_rows(self, x: Buffer, rows: Buffer, out: Buffer) -> None:
         """out[i] = x[rows[i]], for float32 `x` and int32 `rows`."""
 
-    def rms_norm(self, x: Buffer, weight: Buffer, eps: float, out: Operand) -> None: ...
+    def rms_norm(self, x: Buffer, weight: Buffer, eps: float, out: Operand) -> None:
+        """Norm as many of each row's first columns as `weight` has."""
 
     def linear(
         self,
@@ -158,13 +212,38 @@ class Ops(Protocol):
         `qkv` may be overwritten.
         """
 
-    def route(self, logits: Buffer, normalise: bool, out: Routing) -> None:
-        """The top of a softmax over each row; `normalise` makes the chosen weights sum to 1."""
+    def latent_attention(
+        self,
+        queries: Buffer,
+        latents: Buffer,
+        heads: LatentHeads,
+        kv: KvPages,
+        batch: Batch,
+        out: Operand,
+    ) -> None:
+        """Norm latents, rotate queries and keys, store the tokens' rows, and attend causally.
+
+        A token's row is the last columns of `latents`. Both inputs may be overwritten. Short spans
+        absorb `heads.keys` into their queries, and long ones expand the cache into heads.
+        """
+
+    def route(self, logits: Buffer, gating: Gating, out: Routing) -> None: ...
 
     def mix_experts(
-        self, x: Operand, bank: ExpertBank, routing: Routing, scale: float, out: Buffer
+        self,
+        x: Operand,
+        bank: ExpertBank,
+        routing: Routing,
+        scale: float,
+        out: Buffer,
+        *,
+        meanwhile: Callable[[], None] | None = None,
+        deferral: Deferral = NO_DEFERRAL,
     ) -> None:
-        """out += scale * the weighted sum of down(gated(x)), over the bank's routed experts"""
+        """out += scale * the weighted sum of down(gated(x)), over the bank's routed experts
+
+        The ops that `meanwhile` calls run while experts are awaited, and may add to `out` too.
+        """
 
     def clear(self, out: Buffer) -> None: ...
 
