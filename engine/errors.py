@@ -3,3 +3,14 @@
 
 class EngineError(Exception):
     """Its message names the cause and, where there is one, the remedy."""
+
+
+class RequestError(EngineError):
+    """A request is at fault. `field` names the part, such as `top_p` or `messages[2].content`."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(field, message)
+        self.field = field
+
+    def __str__(self) -> str:
+        return str(self.args[1])
