@@ -4,12 +4,14 @@ Weights are decoded by the gguf package, so nothing here shares code with a kern
 """
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import gguf
 import numpy as np
 
 from engine.formats import Format
+from engine.kernels.ops import Gating, LatentHeads
 from engine.weights import StoredTensor
 
 # Where a block keeps its float16 scales, each with the factor that centres the weights on zero.
@@ -96,11 +98,55 @@ def softmax(x: np.ndarray) -> np.ndarray:
     return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
 
 
-def route(logits: np.ndarray, top_k: int, normalise: bool) -> tuple[np.ndarray, np.ndarray]:
-    experts = np.argsort(-logits, axis=1, kind="stable")[:, :top_k].astype(np.int32)
-    weights = np.take_along_axis(softmax(logits), experts, axis=1)
-    total = weights.sum(axis=1, keepdims=True) if normalise else 1
+def route(logits: np.ndarray, top_k: int, gating: Gating) -> tuple[np.ndarray, np.ndarray]:
+    """The gating's bias is a numpy array."""
+    scores = 1 / (1 + np.exp(-logits, dtype=float)) if gating.sigmoid else softmax(logits)
+    ranks = scores if gating.bias is None else scores + gating.bias
+    groups = ranks.reshape(len(logits), gating.groups, -1).copy()
+    leaders = np.sort(groups)[..., -gating.group_leaders :].sum(axis=-1)
+    dropped = np.argsort(-leaders, kind="stable")[:, gating.kept_groups :]
+    groups[np.arange(len(logits))[:, None], dropped] = -np.inf
+    experts = np.argsort(-groups.reshape(logits.shape), kind="stable")[:, :top_k].astype(np.int32)
+    weights = np.take_along_axis(scores, experts, axis=1)
+    total = weights.sum(axis=1, keepdims=True) if gating.normalise else 1
     return experts, (weights / total).astype(np.float32)
+
+
+def rotate(x: np.ndarray, frequencies: Sequence[float], interleaved: bool) -> np.ndarray:
+    """`x` is [tokens, heads, size], at positions from 0."""
+    pairs = len(frequencies)
+    first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    if interleaved:
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    turns = np.exp(1j * np.outer(np.arange(len(x)), frequencies))[:, None]
+    turned = (x[..., first] + 1j * x[..., second]) * turns
+    out = x.astype(float)
+    out[..., first], out[..., second] = turned.real, turned.imag
+    return out
+
+
+def attend(queries: np.ndarray, keys: np.ndarray, values: np.ndarray, scale: float) -> np.ndarray:
+    """Causal attention over a whole sequence. Each input is [tokens, heads, size]."""
+    tokens, heads, _ = queries.shape
+    keys, values = (np.repeat(x, heads // x.shape[1], axis=1) for x in (keys, values))
+    scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * scale
+    shares = softmax(scores + np.triu(np.full((tokens, tokens), -np.inf), 1))
+    return np.asarray(shares @ values.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(tokens, -1)
+
+
+def latent_attention(
+    queries: np.ndarray, latents: np.ndarray, heads: LatentHeads, frequencies: Sequence[float]
+) -> np.ndarray:
+    """Over a whole sequence, expanded into heads. The weights in `heads` are numpy arrays."""
+    tokens, count = len(queries), heads.queries
+    latent, shared = np.split(latents[:, -heads.latent - heads.rotated :], [heads.latent], axis=1)
+    latent = rms_norm(latent, heads.latent_norm, heads.eps)
+    plain, turned = np.split(queries.reshape(tokens, count, -1), [heads.plain], axis=2)
+    queries = np.dstack([plain, rotate(turned, frequencies, heads.interleaved)])
+    own_keys = (latent @ heads.keys.reshape(count, heads.latent, -1)).transpose(1, 0, 2)
+    shared = rotate(shared[:, None], frequencies, heads.interleaved)
+    keys = np.dstack([own_keys, np.repeat(shared, count, axis=1)])
+    return attend(queries, keys, (latent @ heads.values.T).reshape(tokens, count, -1), heads.scale)
 
 
 def mix_experts(

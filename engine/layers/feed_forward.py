@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from engine.kernels.ops import Batch, Buffer, ExpertWeights, Ops, Routing
+from engine.kernels.ops import Batch, Buffer, ExpertWeights, Gating, Ops, Routing
 from engine.layers.base import Allotment, Apply, Norm, absent
 from engine.layers.sharding import Share, input_unit
 from engine.weights import StoredTensor
@@ -68,7 +68,7 @@ class MixtureOfExperts:
             )
             normed = norm(hidden)
             ops.linear(normed, router, logits)
-            ops.route(logits, self.normalise, routing)
+            ops.route(logits, Gating(self.normalise), routing)
             ops.mix_experts(normed, bank, routing, self.residual_scale, hidden)
             return routing
 

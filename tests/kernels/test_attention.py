@@ -3,39 +3,65 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from engine.formats import FORMATS
 from engine.kernels import reference
-from engine.kernels.ops import PAGE_TOKENS, Batch, Heads
+from engine.kernels.ops import PAGE_TOKENS, Batch, Heads, LatentHeads
 from engine.layers.decoder import Rotary
 
 EPS = 1e-6
 
 
-def rotate(x, frequencies, interleaved):
-    """x is [tokens, heads, size], at positions from 0."""
-    pairs = len(frequencies)
-    first, second = slice(0, pairs), slice(pairs, 2 * pairs)
-    if interleaved:
-        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
-    turns = np.exp(1j * np.outer(np.arange(len(x)), frequencies))[:, None]
-    turned = (x[..., first] + 1j * x[..., second]) * turns
-    out = x.astype(float)
-    out[..., first], out[..., second] = turned.real, turned.imag
-    return out
+class Sequences:
+    """Two sequences on scattered pages. Each step gives the number of tokens of each."""
+
+    def __init__(self, bench, steps, rotated):
+        self.bench, self.steps = bench, steps
+        self.rotary = Rotary(tuple(1e4 ** -np.linspace(0, 1, rotated // 2, endpoint=False)))
+        self.length = int(np.sum(steps, axis=0).max())
+        self.pages = 2 * (self.length // PAGE_TOKENS + 1)
+        self.page_table = bench.put(np.int32(bench.rng.permutation(self.pages)).reshape(2, -1))
+
+    def __iter__(self):
+        """Each step's batch, and where its tokens lie in a [sequence, position] array."""
+        put, done = self.bench.put, np.zeros(2, int)
+        for counts in self.steps:
+            tokens = sum(counts)
+            which = np.repeat(np.int32([0, 1]), counts)
+            index = np.int32([i for s in (0, 1) for i in range(done[s], done[s] + counts[s])])
+            rotation = np.empty((tokens, 2 * len(self.rotary.frequencies)), np.float32)
+            self.rotary.fill(index, rotation)
+            spans = [rows for rows in (range(counts[0]), range(counts[0], tokens)) if rows]
+            batch = Batch(put(index), put(which), self.page_table, put(rotation), spans)
+            yield batch, (which, index)
+            done += counts
+
+    def worst_error(self, op, inputs, heads, expected):
+        bench, ops, width = self.bench, self.bench.ops, expected.shape[-1]
+        cache = ops.kv_pages(self.pages, heads)
+        readout, readout_weights = bench.tensor("F32", 32, width)
+        errors = []
+        for batch, where in self:
+            tokens = len(where[0])
+            buffers = [bench.put(each[where]) for each in inputs]
+            out = ops.operand("attended", tokens, width)
+
+            ops.run(lambda: op(*buffers, heads, cache, batch, out))  # noqa: B023
+
+            result = bench.product(out, tokens, readout)
+            errors.append(reference.relative_error(result, expected[where] @ readout_weights.T))
+        print("error of each step:", errors)
+        return np.max(errors)
 
 
 def attend(qkv, heads, frequencies):
-    """Causal attention over a whole sequence."""
     q, k, v = np.split(qkv.reshape(len(qkv), -1, heads.size), [heads.queries, -heads.kv], axis=1)
     if heads.query_norm is not None:
         q = reference.rms_norm(q, heads.query_norm, EPS)
         k = reference.rms_norm(k, heads.key_norm, EPS)
-    q, k = (rotate(x, frequencies, heads.interleaved).transpose(1, 0, 2) for x in (q, k))
-    k, v = (np.repeat(x, heads.queries // heads.kv, axis=0) for x in (k, v.transpose(1, 0, 2)))
-    scores = q @ k.transpose(0, 2, 1) * heads.scale + np.triu(np.full((len(qkv),) * 2, -np.inf), 1)
-    return (reference.softmax(scores) @ v).transpose(1, 0, 2).reshape(len(qkv), -1)
+    q, k = (reference.rotate(x, frequencies, heads.interleaved) for x in (q, k))
+    return reference.attend(q, k, v, heads.scale)
 
 
-# Each step gives the number of tokens of each of two sequences.
 @pytest.mark.parametrize(
     ("queries", "kv", "size", "rotated", "interleaved", "normed", "steps"),
     [
@@ -48,36 +74,67 @@ def attend(qkv, heads, frequencies):
 def test_ragged_steps_match_whole_sequences(
     bench, queries, kv, size, rotated, interleaved, normed, steps
 ):
-    ops = bench.ops
     norms = [1 + bench.normal(size) / 4 if normed else None for _ in range(2)]
-    plain_heads = Heads(queries, kv, size, 2 * size**-0.5, interleaved, *norms, EPS)
-    heads = plain_heads
+    heads = Heads(queries, kv, size, 2 * size**-0.5, interleaved, *norms, EPS)
+    sequences = Sequences(bench, steps, rotated)
+    qkv = bench.normal(2, sequences.length, (queries + 2 * kv) * size)
+    expected = np.stack([attend(each, heads, sequences.rotary.frequencies) for each in qkv])
     if normed:
         heads = replace(heads, query_norm=bench.put(norms[0]), key_norm=bench.put(norms[1]))
-    rotary = Rotary(tuple(1e4 ** -np.linspace(0, 1, rotated // 2, endpoint=False)))
-    lengths = np.sum(steps, axis=0)
-    sequences = [bench.normal(max(length, 1), (queries + 2 * kv) * size) for length in lengths]
-    expected = [attend(qkv, plain_heads, rotary.frequencies) for qkv in sequences]
-    pages = int(lengths.max()) // PAGE_TOKENS + 1
-    page_table = bench.put(bench.rng.permutation(2 * pages).astype(np.int32).reshape(2, pages))
-    cache = ops.kv_pages(2 * pages, heads)
-    readout, readout_weights = bench.tensor("F32", 32, queries * size)
 
-    done = np.zeros(2, int)
-    for counts in steps:
-        tokens = sum(counts)
-        which = np.repeat(np.int32([0, 1]), counts)
-        index = np.int32([i for s in (0, 1) for i in range(done[s], done[s] + counts[s])])
-        rotation = np.empty((tokens, rotated), np.float32)
-        rotary.fill(index, rotation)
-        spans = [rows for rows in (range(counts[0]), range(counts[0], tokens)) if rows]
-        batch = Batch(bench.put(index), bench.put(which), page_table, bench.put(rotation), spans)
-        qkv = bench.put(np.stack([sequences[s][i] for s, i in zip(which, index, strict=True)]))
-        out = ops.operand("attended", tokens, queries * size)
+    assert sequences.worst_error(bench.ops.attention, [qkv], heads, expected) < 5e-3
 
-        ops.run(lambda: ops.attention(qkv, heads, cache, batch, out))  # noqa: B023
 
-        rows = np.stack([expected[s][i] for s, i in zip(which, index, strict=True)])
-        result = bench.product(out, tokens, readout)
-        assert reference.relative_error(result, rows @ readout_weights.T) < 5e-3
-        done += counts
+# Sizes are those of LatentHeads: queries, plain, rotated, value, latent. `before` is the number of
+# columns of `latents` that belong to something else.
+@pytest.mark.parametrize(
+    ("sizes", "before", "formats", "interleaved", "steps"),
+    [
+        ((4, 32, 16, 32, 64), 0, ("F32", "F32"), True, [(1, 0), (1, 1), (3, 5), (70, 1), (9, 30)]),
+        ((3, 64, 32, 32, 96), 32, ("BF16", "F16"), False, [(0, 63), (0, 2), (1, 1), (40, 0)]),
+        ((1, 32, 16, 64, 32), 0, ("F16", "F16"), True, [(300, 0), (300, 1), (8, 0), (1, 1)]),
+        ((21, 32, 16, 32, 32), 64, ("Q8_0", "Q4_0"), True, [(2, 20), (1, 1)]),
+        ((2, 128, 64, 128, 512), 96, ("Q5_0", "Q4_K"), True, [(66, 0), (1, 0), (2, 2)]),
+    ],
+    ids=["ragged", "odd", "long", "many-heads", "full-size-heads"],
+)
+def test_latent_attention(bench, sizes, before, formats, interleaved, steps):
+    count, plain, rotated, value, latent = sizes
+    keys, key_weights = bench.tensor(formats[0], count * latent, plain)
+    values, value_weights = bench.tensor(formats[1], count * value, latent)
+    norm, scale = 1 + bench.normal(latent) / 4, 1.5 * (latent + rotated) ** -0.5
+    heads = LatentHeads(*sizes, scale, interleaved, norm, EPS, key_weights, value_weights)
+    sequences = Sequences(bench, steps, rotated)
+    queries = bench.normal(2, sequences.length, count * (plain + rotated))
+    latents = bench.normal(2, sequences.length, before + latent + rotated)
+    latents[..., :-rotated] *= 3
+    expected = np.stack(
+        [
+            reference.latent_attention(*each, heads, sequences.rotary.frequencies)
+            for each in zip(queries, latents, strict=True)
+        ]
+    )
+    ops = bench.ops
+    heads = replace(
+        heads, latent_norm=bench.put(norm), keys=ops.matrix(keys), values=ops.matrix(values)
+    )
+
+    error = sequences.worst_error(ops.latent_attention, [queries, latents], heads, expected)
+
+    # What is rounded to int8 depends on whether the back end absorbs or expands.
+    assert error < (3e-2 if FORMATS[formats[0]].quantised else 5e-3)
+
+
+def test_a_norm_of_leading_columns(bench):
+    for tokens in (2, 11):
+        x, weight = bench.normal(tokens, 176), 1 + bench.normal(96) / 4
+        x[:, 96:] = np.nan
+        buffers = bench.put(x), bench.put(weight)
+        out = bench.ops.operand("normed", tokens, 96)
+        readout, readout_weights = bench.tensor("F32", 32, 96)
+
+        bench.ops.run(lambda: bench.ops.rms_norm(*buffers, EPS, out))  # noqa: B023
+
+        expected = reference.rms_norm(x[:, :96], weight, EPS) @ readout_weights.T
+        error = reference.relative_error(bench.product(out, tokens, readout), expected)
+        assert error < bench.tolerance("F32", tokens)
