@@ -3,13 +3,26 @@
 import itertools
 import queue
 import threading
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from engine.errors import EngineError
-from engine.parallel.messages import Cancel, Failed, Load, Loaded, Loading, Report, Submit
+from engine.parallel.messages import (
+    Cancel,
+    Failed,
+    Load,
+    Loaded,
+    Loading,
+    Report,
+    Submit,
+    Vocabulary,
+)
 from engine.parallel.process import Pulse, WorkerDied, WorkerProcess
+from engine.runtime.cache_limits import CacheLimits
 from engine.runtime.requests import Event, Finished, Request
+from engine.runtime.statistics import Statistics
 
 if TYPE_CHECKING:  # these would delay the first worker's start
     from engine.layers.decoder import Decoder
@@ -25,21 +38,42 @@ class Assignment(NamedTuple):
     decoder: "Decoder"
     team: "Team"
     devices: tuple[str, ...]  # each rank's, as the user spells it
+    cache: CacheLimits = CacheLimits()
+    # Makes what grammars need to know of the tokenizer. It is large, so it is sent only once.
+    vocabulary: Callable[[], object] = lambda: None
 
 
 class Job:
     """A request that a team has been given."""
 
     def __init__(self, withdraw: Callable[[], None]) -> None:
-        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._withdraw = withdraw
+        self._on_events: Callable[[], object] = lambda: None
 
     def next_event(self) -> Event:
-        return _take(self.events)
+        return _take(self._events)
+
+    def poll(self) -> Event | None:
+        try:
+            return self._events.get_nowait()
+        except queue.Empty:
+            return None
+
+    def watch(self, on_events: Callable[[], object]) -> None:
+        """Call `on_events`, on any thread, whenever there may be something to `poll`."""
+        self._on_events = on_events
+        on_events()
 
     def cancel(self) -> None:
         self._withdraw()
-        self.events.put(Finished("cancelled"))
+        self.deliver([Finished("cancelled")])
+
+    def deliver(self, events: list[Event]) -> None:
+        for event in events:
+            self._events.put(event)
+        with suppress(RuntimeError):  # the watcher's event loop has closed
+            self._on_events()
 
 
 class TeamHandle:
@@ -49,10 +83,13 @@ class TeamHandle:
     `submit`, `close` and `Job.cancel` are safe from any thread.
     """
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, on_fault: Callable[[], None]) -> None:
         """Rank 0 starts at once, and the others when `load` tells how many there are."""
         self._module = module
+        self._on_fault = on_fault
         self._workers = [WorkerProcess(module)]
+        self._unsent_vocabulary: Callable[[], object] | None = None
+        self._sending_vocabulary = threading.Lock()
         self._keys = itertools.count()
         self._jobs: dict[int, Job] = {}
         self._fractions: list[float] = []
@@ -63,6 +100,8 @@ class TeamHandle:
         self._watchdog: Watchdog | None = None
         # Reentrant, since a finalizer may close the engine at any allocation.
         self._failing = threading.RLock()
+        self.loaded = False
+        self.statistics = Statistics()
         self.failure: str | None = None
         # Whether some caller has been given the failure as an error.
         self.failure_reported = False
@@ -93,6 +132,8 @@ class TeamHandle:
 
     def submit(self, request: Request) -> Job:
         assert self._watchdog
+        if request.grammar is not None:
+            self._send_vocabulary()
         key = next(self._keys)
         job = self._jobs[key] = Job(lambda: self._withdraw(key))
         try:
@@ -115,6 +156,7 @@ class TeamHandle:
         from engine.parallel.watchdog import Watchdog
 
         ranks = model.team.ranks
+        self._unsent_vocabulary = model.vocabulary
         self._fractions, self._unloaded = [0.0] * ranks, set(range(ranks))
         with self._failing:
             if self.failure is not None:
@@ -126,7 +168,7 @@ class TeamHandle:
             self._watchdog = Watchdog(self._workers, self._awaited_ranks, self._fail)
             for rank, worker in enumerate(self._workers):
                 worker.name = f"The worker of rank {rank} ({model.devices[rank]})"
-                worker.send(Load(model.decoder, model.team, rank, self._memory))
+                worker.send(Load(model.decoder, model.team, rank, self._memory, model.cache))
                 threading.Thread(target=self._listen, args=(rank,), daemon=True).start()
             self._watchdog.wake()
 
@@ -147,6 +189,12 @@ class TeamHandle:
         # Rank 0's load ends with steps, in which it waits for the others.
         return [*sorted(self._unloaded - {0}), *(relay.awaited_ranks() if relay else [0])]
 
+    def _send_vocabulary(self) -> None:
+        with self._sending_vocabulary:
+            if self._unsent_vocabulary:
+                self._workers[0].send(Vocabulary(self._unsent_vocabulary()))
+                self._unsent_vocabulary = None
+
     def _withdraw(self, key: int) -> None:
         if self._jobs.pop(key, None):
             self._workers[0].send(Cancel(key))
@@ -166,12 +214,10 @@ class TeamHandle:
     def _deliver(self, rank: int, message: Report | Loading | Loaded | Failed | Pulse) -> None:
         assert self._watchdog
         match message:
-            case Report(events):
+            case Report(events, statistics):
                 self._watchdog.note_step()
-                for key, event in events:
-                    find = self._jobs.pop if isinstance(event, Finished) else self._jobs.get
-                    if job := find(key, None):
-                        job.events.put(event)
+                self.statistics = statistics
+                self._sort_events(events)
             case Pulse(place):
                 self._watchdog.note_pulse(rank, place)
             case Loading(fraction):
@@ -180,13 +226,24 @@ class TeamHandle:
             case Loaded():
                 self._unloaded.discard(rank)
                 if not self._unloaded:
+                    self.loaded = True
                     self._watchdog.note_loaded()
                 self._news_of_load.put(None)
             case Failed(cause):
                 raise EngineError(cause)
 
+    def _sort_events(self, events: list[tuple[int, Event]]) -> None:
+        by_key = defaultdict(list)
+        for key, event in events:
+            by_key[key].append(event)
+        for key, own in by_key.items():
+            find = self._jobs.pop if isinstance(own[-1], Finished) else self._jobs.get
+            if job := find(key, None):
+                job.deliver(own)
+
     def _fail(self, cause: str) -> None:
         with self._failing:
+            is_fault = self.failure is None and cause != CLOSED
             self.failure = self.failure or cause
             for worker in self._workers:
                 worker.kill()
@@ -195,12 +252,14 @@ class TeamHandle:
             self._memory = self._relay = None
         self._news_of_load.put(None)
         self._fail_jobs(self.failure)
+        if is_fault:
+            self._on_fault()
 
     def _fail_jobs(self, cause: str) -> None:
         for key in list(self._jobs):
             if job := self._jobs.pop(key, None):
                 self.failure_reported = True
-                job.events.put(Finished("error", cause))
+                job.deliver([Finished("error", cause)])
 
 
 def _take(source: queue.SimpleQueue[T]) -> T:

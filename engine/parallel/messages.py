@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from engine.runtime.cache_limits import CacheLimits
 from engine.runtime.requests import Event, Request
+from engine.runtime.statistics import Statistics
 
 if TYPE_CHECKING:  # these import numpy, which would delay the worker's start
     from engine.layers.decoder import Decoder
@@ -17,6 +19,13 @@ class Load(NamedTuple):
     team: "Team"
     rank: int
     memory: "TeamMemory | None"  # None in a team of one
+    cache: CacheLimits
+
+
+class Vocabulary(NamedTuple):
+    """Comes before the first request with a grammar."""
+
+    tokens: object
 
 
 class Submit(NamedTuple):
@@ -38,6 +47,7 @@ class Loaded(NamedTuple):
 
 class Report(NamedTuple):
     events: list[tuple[int, Event]]
+    statistics: Statistics
 
 
 class Failed(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NoReturn, Protocol, TypeAlias
 
 from engine.errors import EngineError
 from engine.layers.decoder import Decoder
-from engine.parallel.messages import Cancel, Failed, Loaded, Loading, Report, Submit
+from engine.parallel.messages import Cancel, Failed, Loaded, Loading, Report, Submit, Vocabulary
 from engine.parallel.process import Parent
 from engine.placement.team import Team
 from engine.runtime.relay import TeamMemory
@@ -33,7 +33,7 @@ MakeRunner: TypeAlias = Callable[
 
 def serve(parent: Parent, make_runner: MakeRunner) -> NoReturn:
     try:
-        decoder, team, rank, memory = parent.receive()
+        decoder, team, rank, memory, _ = parent.receive()
         plan = team.plans[rank]
         os.environ.update(plan.environment)
         runner = make_runner(decoder, team, lambda done: parent.send(Loading(done)), rank, memory)
@@ -51,22 +51,35 @@ def serve(parent: Parent, make_runner: MakeRunner) -> NoReturn:
 def _generate(parent: Parent, scheduler: Scheduler) -> None:
     held: list[tuple[int, Event]] = []
     due = 0.0
+
+    def report() -> None:
+        nonlocal due
+        parent.send(Report(held, scheduler.statistics()))
+        held.clear()
+        due = time.perf_counter() + REPORT_SECONDS
+
     try:
         while True:
             while not scheduler.busy or parent.poll():
+                if not (scheduler.busy or parent.poll()):
+                    report()
                 match parent.receive():
+                    case Vocabulary(tokens):
+                        scheduler.vocabulary = tokens
                     case Submit(key, request):
                         scheduler.add(key, request)
                     case Cancel(key):
                         scheduler.cancel(key)
+            if admitted := scheduler.admit():
+                held += admitted
+                report()
             events = scheduler.step()
             held += events
-            now = time.perf_counter()
-            if now >= due or not all(isinstance(event, Sampled) for _, event in events):
-                parent.send(Report(held))
-                held, due = [], now + REPORT_SECONDS
+            only_tokens = all(isinstance(event, Sampled) for _, event in events)
+            if time.perf_counter() >= due or not only_tokens:
+                report()
     finally:
-        parent.send(Report(held))
+        report()
 
 
 def _describe(error: Exception) -> str:

@@ -3,9 +3,12 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from engine.errors import EngineError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 MAX_ALTERNATIVES = 1000
 
@@ -49,6 +52,20 @@ class Sampling:
             require(name, value, least <= value <= most, f"from {least} to {most}")
 
 
+class Constraint(Protocol):
+    """Where one reply stands in its grammar. An EngineError ends that reply alone."""
+
+    def mask(self, logits: "np.ndarray") -> None:
+        """Set the logits of the tokens that cannot come next to minus infinity."""
+
+    def accept(self, token: int) -> None: ...
+
+
+class Grammar(Protocol):
+    def start(self, vocabulary: Any) -> Constraint:
+        """Called in the worker, with what `Assignment.vocabulary` returned."""
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: tuple[int, ...]
@@ -59,6 +76,7 @@ class Request:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     reuse_prefix: bool = True
+    grammar: Grammar | None = None
 
     def __post_init__(self) -> None:
         require_count("max_tokens", self.max_tokens)
@@ -94,7 +112,7 @@ class Logprob(NamedTuple):
 
 
 class Prefilled(NamedTuple):
-    """Reported after each chunk of a prompt."""
+    """Reported when a request leaves the queue, and after each chunk of its prompt."""
 
     done: int
     cached: int

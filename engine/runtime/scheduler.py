@@ -2,15 +2,26 @@
 
 import time
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 
-from engine.kernels.ops import pages_for
+from engine.errors import EngineError
+from engine.kernels.ops import PAGE_TOKENS, pages_for
 from engine.placement.plan import Plan
 from engine.runtime.pages import PageAllocator
 from engine.runtime.prefix_cache import PrefixCache
-from engine.runtime.requests import Event, Finished, FinishReason, Prefilled, Request, Sampled
-from engine.runtime.sampler import NonFiniteLogitsError, Sampler, score
+from engine.runtime.requests import (
+    Constraint,
+    Event,
+    Finished,
+    FinishReason,
+    Prefilled,
+    Request,
+    Sampled,
+)
+from engine.runtime.sampler import Sampler, score
+from engine.runtime.statistics import RateMeter, Statistics, Totals
 from engine.runtime.step import Span, StepRunner
 
 
@@ -19,6 +30,7 @@ class _Sequence:
         self.key = key
         self.request = request
         self.sampler = Sampler(request.sampling, request.prompt)
+        self.constraint: Constraint | None = None
         self.added = time.perf_counter()
         self.tokens = list(request.prompt)
         self.pages: list[int] = []
@@ -50,6 +62,9 @@ class Scheduler:
         # The first in line did not fit, and will not until another request leaves.
         self._full = False
         self._events: list[tuple[int, Event]] = []
+        self._totals = Totals()
+        self._prompt_rate, self._reply_rate = RateMeter(), RateMeter()
+        self.vocabulary: object = None
 
     @property
     def busy(self) -> bool:
@@ -68,18 +83,41 @@ class Scheduler:
                 self._stop(sequence)
                 break
 
+    def statistics(self) -> Statistics:
+        used = len({page for sequence in self._running for page in sequence.pages})
+        return Statistics(
+            len(self._running),
+            len(self._waiting),
+            self._allocator.count * PAGE_TOKENS,
+            used * PAGE_TOKENS,
+            (self._allocator.count - self._allocator.free - used) * PAGE_TOKENS,
+            prompt_rate=self._prompt_rate.rate * self.busy,
+            reply_rate=self._reply_rate.rate * self.busy,
+            totals=replace(self._totals),
+        )
+
+    def admit(self) -> list[tuple[int, Event]]:
+        self._grow_running()
+        while self._waiting and not self._full and len(self._running) < self._most_running:
+            self._admit()
+        events, self._events = self._events, []
+        return events
+
     def step(self) -> list[tuple[int, Event]]:
         """Call it while `busy`. It returns what happened, with each request's key."""
+        self._events = self.admit()
+        began, generated = time.perf_counter(), self._totals.generated_tokens
         batch = self._schedule()
         logits = self._runner.step([span for _, span in batch])
         self._post_process(batch, logits)
+        seconds = time.perf_counter() - began
+        read = sum(len(span.tokens) for _, span in batch if len(span.tokens) > 1)
+        self._prompt_rate.note(seconds, read)
+        self._reply_rate.note(seconds, self._totals.generated_tokens - generated)
         events, self._events = self._events, []
         return events
 
     def _schedule(self) -> list[tuple[_Sequence, Span]]:
-        self._grow_running()
-        while self._waiting and not self._full and len(self._running) < self._most_running:
-            self._admit()
         batch = []
         tokens_left, outputs_left = self._plan.step_tokens, self._plan.step_outputs
         # Replies go first, so that a long prompt slows them but does not stall them.
@@ -125,6 +163,8 @@ class Scheduler:
         sequence.computed = match.length
         if sequence.cached is None:
             sequence.cached = match.length
+            self._events.append((sequence.key, Prefilled(match.length, match.length, [])))
+            self._totals += Totals(1, len(sequence.tokens), match.length)
         self._running.append(self._waiting.popleft())
 
     def _post_process(self, batch: list[tuple[_Sequence, Span]], logits: np.ndarray) -> None:
@@ -133,7 +173,7 @@ class Scheduler:
             sequence.computed += len(span.tokens)
             try:
                 finished = self._advance(sequence, logits[row : row + span.outputs])
-            except NonFiniteLogitsError as error:
+            except EngineError as error:
                 finished = Finished("error", str(error))
             row += span.outputs
             if finished:
@@ -158,7 +198,14 @@ class Scheduler:
         if request.max_tokens == 0:
             return Finished("max_tokens")
 
-        token = sequence.sampler.sample(rows[-1])
+        allowed = rows[-1]
+        if request.grammar:
+            sequence.constraint = sequence.constraint or request.grammar.start(self.vocabulary)
+            sequence.constraint.mask(allowed := allowed.copy())
+        token = sequence.sampler.sample(allowed)
+        if sequence.constraint:
+            sequence.constraint.accept(token)
+        self._totals.generated_tokens += 1
         logprob = None if request.logprobs is None else score(rows[-1], token, request.logprobs)
         sequence.tokens.append(token)
         seconds = time.perf_counter() - sequence.added
