@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from engine.errors import EngineError
-from engine.settings import MODEL_HELP, PLACEMENT_FLAGS, Settings, add_flags
+from engine.settings import MODEL_HELP, add_loading_flags, read_loading_flags
 from engine.terminal.entry import Parser, run
 from engine.terminal.status import Status
 
@@ -71,7 +71,6 @@ def parse_workloads(text: str) -> list[str]:
 
 def make_parser() -> Parser:
     parser = Parser("engine.bench", __doc__)
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument(
         "--workloads",
         type=parse_workloads,
@@ -83,12 +82,16 @@ def make_parser() -> Parser:
     parser.add_argument(
         "--ids", type=Path, metavar="FILE", help="write each request's generated ids, as JSON"
     )
-    add_flags(parser, f"loading (the context is {CONTEXT:,} unless given)", PLACEMENT_FLAGS)
+    add_loading_flags(parser, f"{MODEL_HELP}; its context is {CONTEXT:,} unless given")
     return parser
 
 
 def main() -> None:
-    flags = make_parser().parse_args()
+    parser = make_parser()
+    flags = parser.parse_args()
+    model, settings = read_loading_flags(flags, Status().note)
+    if model is None:
+        parser.error("the following arguments are required: MODEL")
     if flags.ids and not flags.ids.parent.is_dir():
         raise EngineError(f"Cannot write {flags.ids}: its folder does not exist.")
     trials = plan_trials(flags.workloads)
@@ -100,8 +103,8 @@ def main() -> None:
     with (
         Status() as status,
         Engine(
-            flags.model,
-            replace(Settings.from_flags(flags), preferred_context=CONTEXT),
+            model,
+            replace(settings, preferred_context=CONTEXT),
             preload=False,
             on_status=status.note,
             on_progress=status.progress,

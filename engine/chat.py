@@ -8,10 +8,9 @@ from engine.settings import (
     DEFAULT_MODEL,
     GENERATION_FLAGS,
     MODEL_HELP,
-    PLACEMENT_FLAGS,
-    TEMPLATE_FLAGS,
-    Settings,
     add_flags,
+    add_loading_flags,
+    read_loading_flags,
 )
 from engine.terminal.entry import Parser, run
 from engine.terminal.status import Status
@@ -21,12 +20,10 @@ MAX_PIPED_CHARACTERS = 32 << 20
 
 def make_parser() -> Parser:
     parser = Parser("engine.chat", __doc__)
-    model_help = f"{MODEL_HELP} (default: {DEFAULT_MODEL})"
-    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=model_help)
     parser.add_argument("--prompt", metavar="TEXT", help="answer this and exit")
     parser.add_argument("--system", metavar="TEXT", help="the system message")
     add_flags(parser, "generation (sampling defaults are the model's)", GENERATION_FLAGS)
-    add_flags(parser, "loading", PLACEMENT_FLAGS + TEMPLATE_FLAGS)
+    add_loading_flags(parser, f"{MODEL_HELP} (default: {DEFAULT_MODEL})")
     return parser
 
 
@@ -48,6 +45,7 @@ def read_piped_input() -> str:
 
 def main() -> None:
     flags = make_parser().parse_args()
+    model, settings = read_loading_flags(flags, Status().note)
 
     from engine.api.options import options_from_flags
 
@@ -65,8 +63,8 @@ def main() -> None:
     with (
         Status() as status,
         Engine(
-            flags.model,
-            Settings.from_flags(flags),
+            DEFAULT_MODEL if model is None else model,
+            settings,
             preload=False,
             on_status=status.note,
             on_progress=status.progress,

@@ -2,16 +2,13 @@
 
 from functools import partial
 
-from engine.settings import PLACEMENT_FLAGS, TEMPLATE_FLAGS, Settings, add_flags
+from engine.settings import add_loading_flags, read_loading_flags
 from engine.terminal.entry import Parser, run
 from engine.terminal.status import Status
 
 
 def main() -> int:
     parser = Parser("engine.doctor", __doc__)
-    parser.add_argument(
-        "model", nargs="?", metavar="MODEL", help="check it and plan for it, without loading it"
-    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
         "--self-test",
@@ -19,9 +16,9 @@ def main() -> int:
         action="store_true",
         help="test the kernels and hand-offs on this hardware, and measure its speed",
     )
-    add_flags(parser, "placement", PLACEMENT_FLAGS)
-    add_flags(parser, "model", TEMPLATE_FLAGS)
+    add_loading_flags(parser, "check it and plan for it, without loading it")
     flags = parser.parse_args()
+    model, settings = read_loading_flags(flags, Status().note)
 
     from engine.diagnosis import report
     from engine.diagnosis.examination import examine
@@ -29,7 +26,7 @@ def main() -> int:
     findings = []
     with Status() as status:
         on_status = partial(status.progress, fraction=None)
-        for finding in examine(flags.model, Settings.from_flags(flags), flags.self_test, on_status):
+        for finding in examine(model, settings, flags.self_test, on_status):
             status.clear()
             findings.append(finding)
             if not flags.json:

@@ -1,12 +1,20 @@
-"""The settings that every entry point shares, and the flags that spell them."""
+"""The settings that every entry point shares, and the flags that spell them.
+
+A flag's aliases are its names in KTransformers, SGLang, vLLM and TabbyAPI.
+"""
 
 import argparse
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING
+
+from engine.errors import EngineError
+from engine.flags import Flag as Flag
+from engine.flags import add_flags as add_flags
+from engine.flags import one_of, present, switch
 
 if TYPE_CHECKING:
-    from engine.placement.planner import Request
+    from engine.placement.request import Request
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MODEL_HELP = "a GGUF file, a folder, or a Hugging Face name such as OWNER/REPO or OWNER/REPO:QUANT"
@@ -25,43 +33,157 @@ class Settings:
     preferred_context: int | None = None
     tensor_parallel_size: int | None = None
     split: str | None = None
+    thread_pools: int | None = None
+    vram_share: float | None = None
+    gpu_experts: int | None = None
+    kv_tokens: int | None = None
+    step_tokens: int | None = None
+    max_running: int | None = None
+    config_path: str | None = None
+    tokenizer: str | None = None
+    expert_path: str | None = None
+    expert_format: str | None = None
+    quantize: str | None = None
+    deferred_experts: int | None = None
+    cache_dir: str | None = None
 
     @classmethod
     def from_flags(cls, parsed: argparse.Namespace) -> "Settings":
         return cls(**{field.name: getattr(parsed, field.name, None) for field in fields(cls)})
 
     def placement_request(self) -> "Request":
-        from engine.placement.planner import Request
+        from engine.placement.request import Request
 
-        return Request(
-            self.devices,
-            self.threads,
-            self.vram_gib,
-            self.context,
-            self.tensor_parallel_size,
-            self.split,
-        )
-
-
-@dataclass(frozen=True)
-class Flag:
-    name: str
-    parse: Callable[[str], Any]
-    metavar: str
-    help: str
-    aliases: tuple[str, ...] = ()
-    repeats: bool = False
+        return Request(**{field.name: getattr(self, field.name) for field in fields(Request)})
 
 
 PLACEMENT_FLAGS = (
     Flag("devices", str, "LIST", "cpu, cuda:0, cuda:0,cuda:1... (default: every GPU that helps)"),
-    Flag("tensor-parallel-size", int, "N", "divide the model among the N best GPUs"),
+    Flag(
+        "tensor-parallel-size",
+        int,
+        "N",
+        "divide the model among the N best GPUs",
+        ("tp", "tp-size"),
+    ),
     Flag("split", str, "tensor|layer", "GPUs share each layer, or take whole layers in turn"),
-    Flag("threads", int, "N", "CPU threads (default: one for each core)"),
+    Flag("tensor-parallel", switch, "BOOL", None),
+    Flag(
+        "threads",
+        int,
+        "N",
+        "CPU threads (default: one for each core)",
+        ("cpu-infer", "kt-cpuinfer"),
+    ),
+    Flag(
+        "thread-pools",
+        int,
+        "N",
+        "groups of threads, each with its own part of the weights (default: one a NUMA node)",
+        ("kt-threadpool-count",),
+    ),
     Flag("vram-gib", float, "GIB", "the most VRAM to use on each card (default: what is free)"),
-    Flag("context", int, "N", "tokens of prompt and reply to make room for"),
+    Flag(
+        "vram-share",
+        float,
+        "X",
+        "the same as a share of each card, such as 0.9",
+        ("mem-fraction-static", "gpu-memory-utilization"),
+    ),
+    Flag(
+        "gpu-experts",
+        int,
+        "N",
+        "the most experts of a layer to keep in VRAM (default: all that fit)",
+        ("kt-num-gpu-experts",),
+    ),
+    Flag(
+        "context",
+        int,
+        "N",
+        "tokens of prompt and reply to make room for",
+        ("max-model-len", "max-seq-len", "context-length"),
+    ),
+    Flag(
+        "kv-tokens",
+        int,
+        "N",
+        "the same for all requests together (default: the context)",
+        ("max-total-tokens", "cache-size", "cache-lens"),
+    ),
+    Flag(
+        "step-tokens",
+        int,
+        "N",
+        "the most tokens of prompt to read in one step",
+        ("chunked-prefill-size", "max-num-batched-tokens", "chunk-size"),
+    ),
+    Flag(
+        "max-running",
+        int,
+        "N",
+        "the most requests that run at once; others wait",
+        ("max-running-requests", "max-num-seqs", "max-batch-size"),
+    ),
 )
-TEMPLATE_FLAGS = (Flag("chat-template", str, "FILE", "a Jinja template to replace the model's"),)
+MODEL_FLAGS = (
+    Flag("model-path", str, "MODEL", None, ("model",)),
+    Flag("gguf-path", str, "MODEL", None),
+    Flag(
+        "config-path",
+        str,
+        "FOLDER",
+        "take config.json from here, and the tokenizer if it is there too",
+        ("hf-config-path",),
+    ),
+    Flag("tokenizer", str, "FOLDER", "take the tokenizer from here", ("tokenizer-path",)),
+    Flag("chat-template", str, "FILE", "a Jinja template to replace the model's"),
+    Flag(
+        "expert-path",
+        str,
+        "PATH",
+        "take the routed experts from this KTransformers folder, or any shard of it",
+        ("kt-weight-path", "kt-amx-weight-path"),
+    ),
+    Flag("expert-format", str, "NAME", None, ("kt-method", "kt-amx-method")),
+    Flag(
+        "quantize",
+        one_of("q8_0", "q4_0", "q4_k"),
+        "q8_0|q4_0|q4_k",
+        "convert 16-bit and FP8 weights while loading",
+    ),
+    Flag(
+        "deferred-experts",
+        int,
+        "N",
+        "add N of a token's experts one layer late: faster, but it changes the output",
+        ("kt-max-deferred-experts-per-token",),
+    ),
+)
+CACHE_FLAGS = (Flag("cache-dir", str, "FOLDER", "keep read prompts here, for later runs"),)
+# Other engines' flags with no meaning here: Windlass always does what they ask, or never needs to.
+UNNEEDED_FLAGS = (
+    Flag("attention-backend", str, "NAME", None),
+    Flag("backend-type", str, "NAME", None),
+    Flag("disable-shared-experts-fusion", present, "", None),
+    Flag("dtype", str, "NAME", None),
+    Flag("enable-chunked-prefill", present, "", None),
+    Flag("enable-mixed-chunk", present, "", None),
+    Flag("enable-p2p-check", present, "", None),
+    Flag("enable-prefix-caching", present, "", None),
+    Flag("optimize-config-path", str, "FILE", None),
+    Flag("tensor-parallel-backend", str, "NAME", None),
+    Flag("trust-remote-code", present, "", None),
+)
+# Each with the one value that Windlass can honour, and what to tell of any other.
+LIMITED_FLAGS = {
+    Flag("cache-mode", str.upper, "MODE", None): ("FP16", "keys and values are always FP16"),
+    Flag("vision", switch, "BOOL", None): (False, "only text is read, not images"),
+    Flag("hf-overrides", str, "JSON", None): (
+        "{}",
+        "the tensors decide the format, and --config-path takes an edited config.json",
+    ),
+}
 GENERATION_FLAGS = (
     Flag("max-tokens", int, "N", "the longest reply (default: until the context is full)"),
     Flag("temperature", float, "T", "0 always takes the likeliest token", ("temp",)),
@@ -76,17 +198,37 @@ GENERATION_FLAGS = (
 )
 
 
-def add_flags(parser: argparse.ArgumentParser, title: str, flags: Iterable[Flag]) -> None:
-    """Every spelling works with `-` or `_`; the help shows only the first."""
-    group = parser.add_argument_group(title)
-    for flag in flags:
-        shared: dict[str, Any] = {
-            "dest": flag.name.replace("-", "_"),
-            "type": flag.parse,
-            "action": "append" if flag.repeats else "store",
-        }
-        group.add_argument(f"--{flag.name}", metavar=flag.metavar, help=flag.help, **shared)
-        names = (flag.name, *flag.aliases)
-        others = {*names, *(name.replace("-", "_") for name in names)} - {flag.name}
-        for name in sorted(others):
-            group.add_argument(f"--{name}", help=argparse.SUPPRESS, **shared)
+def add_loading_flags(parser: argparse.ArgumentParser, model_help: str = MODEL_HELP) -> None:
+    """MODEL, and all that `read_loading_flags` reads."""
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
+    add_flags(parser, "placement", PLACEMENT_FLAGS + CACHE_FLAGS)
+    add_flags(parser, "model", (*MODEL_FLAGS, *UNNEEDED_FLAGS, *LIMITED_FLAGS))
+
+
+def read_loading_flags(
+    parsed: argparse.Namespace, note: Callable[[str], None]
+) -> tuple[str | None, Settings]:
+    """The model, if one is named, and its settings. `note` gets one line about unneeded flags."""
+    for flag, (possible, reason) in LIMITED_FLAGS.items():
+        if (value := getattr(parsed, flag.key)) not in (None, possible):
+            raise EngineError(f"--{flag.name} {value} is not supported: {reason}. Drop the flag.")
+    settings = Settings.from_flags(parsed)
+    if parsed.tensor_parallel is not None:
+        split = "tensor" if parsed.tensor_parallel else "layer"
+        settings = replace(settings, split=_agreed("split", settings.split, split))
+    model = _agreed("model", parsed.model, parsed.model_path)
+    if parsed.gguf_path is not None:
+        folder = _agreed("configuration", settings.config_path, model)
+        model, settings = parsed.gguf_path, replace(settings, config_path=folder)
+    unneeded = [
+        f"--{each.name}" for each in UNNEEDED_FLAGS if getattr(parsed, each.key) is not None
+    ]
+    if unneeded:
+        note(f"Not needed here, and ignored: {', '.join(unneeded)}.")
+    return model, settings
+
+
+def _agreed(what: str, first: str | None, second: str | None) -> str | None:
+    if None not in (first, second) and first != second:
+        raise EngineError(f"The {what} is given twice, as {first} and {second}. Give only one.")
+    return second if first is None else first

@@ -20,11 +20,12 @@ class GpuPlan:
     resident_experts: tuple[int, ...]  # for every block of the model
     uuid: str | None = None  # the card's one name that NVML and CUDA agree on
     arena_bytes: int = 0  # the VRAM to allocate at once: all that is planned but the CUDA context
+    pinned_bytes: int = 0  # of experts that this rank may copy into pinned RAM
 
 
 @dataclass(frozen=True)
 class Plan:
-    context: int  # tokens of KV, shared by all sequences
+    context: int  # the most tokens of one sequence
     threads: ThreadPlan
     gpu: GpuPlan | None = None
     # The most tokens, rows of logits and sequences in one step.
@@ -33,10 +34,12 @@ class Plan:
     step_sequences: int = 8
     # Whether RAM has ample room for a copy of the weights that the CPU computes with.
     copy_to_large_pages: bool = False
+    # Tokens of KV, shared by all sequences, if that is more than the context.
+    kv_tokens: int = 0
 
     @property
     def kv_pages(self) -> int:
-        return pages_for(self.context)
+        return pages_for(max(self.context, self.kv_tokens))
 
     @property
     def environment(self) -> dict[str, str]:

@@ -21,6 +21,12 @@ class Request:
     context: int | None = None
     tensor_parallel_size: int | None = None
     split: str | None = None
+    thread_pools: int | None = None
+    vram_share: float | None = None
+    gpu_experts: int | None = None
+    kv_tokens: int | None = None
+    step_tokens: int | None = None
+    max_running: int | None = None
 
     def __post_init__(self) -> None:
         if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
