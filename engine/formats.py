@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Format:
-    """A row of weights is a run of equal blocks. Names and layouts are GGUF's."""
+    """A row of weights is a run of equal blocks, as in GGUF or else as `decode_own` says."""
 
     name: str
     block_weights: int
@@ -17,7 +17,8 @@ class Format:
 
     @property
     def quantised(self) -> bool:
-        return self.block_weights > 1
+        """Whether weights are integer levels, which take int8 activations, and not floats."""
+        return self.block_weights > 1 and self.name != "F8_128"
 
     def size(self, weights: int) -> int:
         return weights // self.block_weights * self.block_bytes
@@ -50,8 +51,31 @@ FORMATS = {
         Format("IQ4_XS", 256, 136, codebook_of="IQ4_NL"),
         Format("MXFP4", 32, 17, codebook_of="MXFP4"),
         Format("NVFP4", 64, 36, codebook_of="NVFP4"),
+        Format("F8_128", 128, 132),
+        Format("Q4_128", 128, 66),
     )
 }
+# These exist only in memory. Loading makes them from layouts that keep scales apart from values.
+OWN_FORMATS = ("F8_128", "Q4_128")
+
+
+def decode_own(data: np.ndarray, format: Format) -> np.ndarray:
+    """Rows of bytes to rows of float32 weights. This defines the layouts of OWN_FORMATS.
+
+    F8_128 is a float32 scale, then 128 e4m3 values, none of them NaN.
+    Q4_128 is a float16 scale, then four groups of 32 weights, each 16 bytes as in Q4_0.
+    """
+    blocks = np.ascontiguousarray(data).reshape(-1, format.block_bytes)
+    if format.name == "F8_128":
+        scales, codes = blocks[:, :4].view(np.float32), blocks[:, 4:].astype(np.int32)
+        exponent, fraction = codes >> 3 & 15, codes & 7
+        sizes = np.where(exponent, (8 + fraction) * 2.0 ** (exponent - 10), fraction * 2.0**-9)
+        values = np.where(codes & 128, -sizes, sizes)
+    else:
+        scales, groups = blocks[:, :2].view(np.float16), blocks[:, 2:].reshape(-1, 4, 16)
+        values = np.concatenate([groups & 15, groups >> 4], axis=2).reshape(-1, 128) - 8.0
+    weights: np.ndarray = values.astype(np.float32) * scales.astype(np.float32)
+    return weights.reshape(*data.shape[:-1], -1)
 
 
 @cache

@@ -1,10 +1,58 @@
-"""A tensor where it lies in a checkpoint file."""
+"""A tensor where it lies in a checkpoint file, or how it is derived from what lies there."""
 
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
-from engine.formats import Format
+from engine.formats import FORMATS, Format
+
+# A recipe describes a whole matrix. They are tuples, as a model may need a million of them.
+
+
+class ScaledFloats(NamedTuple):
+    """Bytes of e4m3, with a matrix of scales that each cover a rectangle of them."""
+
+    values: "StoredTensor"
+    scales: "StoredTensor"
+    rows_per_scale: int
+    columns_per_scale: int
+
+
+class PackedNibbles(NamedTuple):
+    """Rows of nibbles that lie 8 above their levels, with scales for equal runs of each row."""
+
+    values: "StoredTensor"
+    scales: "StoredTensor"
+
+
+class AmxTiles(NamedTuple):
+    """Equal parts, stacked or side by side, in KTransformers' tile order with a scale a row."""
+
+    bits: int
+    part_rows: int
+    part_columns: int
+    # The file and offset of each part's levels, then those of its scales.
+    parts: tuple[tuple[Path, int, Path, int], ...]
+
+
+class Recoded(NamedTuple):
+    """Another tensor's weights, rounded to this one's format."""
+
+    source: "StoredTensor"
+
+
+class HeadRows(NamedTuple):
+    """The same range of rows from each head of another matrix."""
+
+    source: "StoredTensor"
+    rows_per_head: int
+    start: int
+    stop: int
+    transposed: bool  # each head's by itself
+
+
+Recipe: TypeAlias = ScaledFloats | PackedNibbles | AmxTiles | Recoded | HeadRows
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +66,20 @@ class StoredTensor:
     format: Format
     # For a range of a matrix's columns: the bytes from one row to the next.
     row_stride: int | None = None
+    # With a recipe, the tensor is the part of its matrix that starts at the row and column
+    # `corner`, where all axes but the last count as rows. `path` then only serves messages.
+    recipe: Recipe | None = None
+    corner: tuple[int, int] = (0, 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Several times faster than the way of dataclasses.
+        place = self.name, self.path, self.offset, self.shape, self.format
+        return StoredTensor, (*place, self.row_stride, self.recipe, self.corner)
+
+    @property
+    def in_place(self) -> bool:
+        """Whether kernels can use it from the file's mapping. If not, it needs `nbytes` of RAM."""
+        return self.row_stride is None and self.recipe is None
 
     @property
     def nbytes(self) -> int:
@@ -25,22 +87,23 @@ class StoredTensor:
 
     @property
     def extent(self) -> int:
-        """The bytes of the file from its first to its last."""
+        """The bytes of the file from its first to its last, if it has no recipe."""
         if self.row_stride is None or not self.nbytes:
             return self.nbytes
         return (self.shape[0] - 1) * self.row_stride + self.format.size(self.shape[1])
 
     def rows(self, start: int, stop: int) -> "StoredTensor":
         """A range of the first axis."""
-        stride = self.row_stride or self.format.size(math.prod(self.shape[1:]))
-        shape = stop - start, *self.shape[1:]
-        return replace(self, offset=self.offset + start * stride, shape=shape)
+        return self._from(start, (stop - start, *self.shape[1:]))
 
     def columns(self, start: int, stop: int) -> "StoredTensor":
         """A range of a matrix's columns, cut between blocks."""
         rows, columns = self.shape
         if stop - start == columns:
             return self
+        if self.recipe is not None:
+            corner = self.corner[0], self.corner[1] + start
+            return replace(self, shape=(rows, stop - start), corner=corner)
         return replace(
             self,
             offset=self.offset + self.format.size(start),
@@ -50,8 +113,45 @@ class StoredTensor:
 
     def unstack(self) -> tuple["StoredTensor", ...]:
         """One tensor for each index of the first axis."""
-        size = self.nbytes // self.shape[0]
-        return tuple(
-            StoredTensor(self.name, self.path, self.offset + i * size, self.shape[1:], self.format)
-            for i in range(self.shape[0])
+        shape = self.shape[1:]
+        return tuple(self._from(index, shape) for index in range(self.shape[0]))
+
+    def as_matrix(self) -> "StoredTensor":
+        """With all axes but the last as its rows."""
+        if len(self.shape) == 2:
+            return self
+        return self._from(0, (math.prod(self.shape[:-1]), self.shape[-1]))
+
+    def derive(self, recipe: Recipe, shape: tuple[int, ...], format: Format) -> "StoredTensor":
+        return StoredTensor(self.name, self.path, 0, shape, format, None, recipe)
+
+    def recoded(self, format: Format) -> "StoredTensor":
+        return self.derive(Recoded(self), self.shape, format)
+
+    def head_rows(self, heads: int, start: int, stop: int) -> "StoredTensor":
+        """Those rows of each of a matrix's heads: [heads * (stop - start), columns]."""
+        rows, columns = self.shape
+        recipe = HeadRows(self, rows // heads, start, stop, transposed=False)
+        return self.derive(recipe, (heads * (stop - start), columns), self.format)
+
+    def head_rows_transposed(self, heads: int, start: int, stop: int) -> "StoredTensor":
+        """The same, as floats: [heads * columns, stop - start]."""
+        # Rounding on the way would gain nothing.
+        source = self
+        if isinstance(self.recipe, Recoded) and self.recipe.source.shape == self.shape:
+            source = self.recipe.source
+        rows, columns = self.shape
+        format = source.format if source.format.block_weights == 1 else FORMATS["F16"]
+        recipe = HeadRows(source, rows // heads, start, stop, transposed=True)
+        return self.derive(recipe, (heads * columns, stop - start), format)
+
+    def _from(self, index: int, shape: tuple[int, ...]) -> "StoredTensor":
+        """The tensor of that shape which starts at an index of the first axis."""
+        offset, corner = self.offset, self.corner
+        if self.recipe is None:
+            offset += index * (self.row_stride or self.format.size(math.prod(self.shape[1:])))
+        elif index:
+            corner = corner[0] + index * math.prod(self.shape[1:-1]), corner[1]
+        return StoredTensor(
+            self.name, self.path, offset, shape, self.format, self.row_stride, self.recipe, corner
         )

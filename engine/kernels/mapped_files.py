@@ -1,37 +1,92 @@
-"""Checkpoint files, each mapped once and read-only."""
+"""Checkpoint files: mapped once and read-only, or read into memory in parallel."""
 
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
 
-from engine.errors import EngineError
+from engine.kernels.conversion import fill, shrunk
 from engine.native import native
 from engine.weights import StoredTensor
+
+# Small enough to stay in a core's cache between reading and converting, and for all threads'
+# pieces together to be no burden on RAM. Large enough to hide Python's share of the work.
+PIECE_WEIGHTS = 1 << 21
+# A multiple of the rows that any recipe stores together.
+_PIECE_ROWS = 128
+# A disk needs many requests at once, however few the cores are.
+_THREADS = min(max(os.cpu_count() or 1, 8), 32)
+
+Part = tuple[StoredTensor, np.ndarray]
 
 
 class MappedFiles:
     def __init__(self) -> None:
         self._mappings: dict[Path, native.FileMapping] = {}
+        self._readers = ThreadPoolExecutor(_THREADS, "reader")
 
     def bytes(self, stored: StoredTensor) -> np.ndarray:
-        """A view of the file, or a copy if the tensor is a range of columns."""
-        view = self._mapping(stored).view(stored.offset, stored.extent)
-        if stored.row_stride is None:
-            return view
-        shape = stored.shape[0], stored.format.size(stored.shape[1])
-        return np.lib.stride_tricks.as_strided(view, shape, (stored.row_stride, 1)).flatten()
+        """A view of the file if the tensor is in place there, or else a copy."""
+        if stored.in_place:
+            return self._mapping(stored).view(stored.offset, stored.nbytes)
+        out = np.empty(stored.nbytes, np.uint8)
+        self.read([(stored, out)])
+        return out
+
+    def read(self, parts: Iterable[Part], on_progress: Callable[[int], None] | None = None) -> None:
+        """Fill each uint8 array with its tensor's `nbytes`. No file page enters the process.
+
+        `on_progress` is called on this thread, with the bytes filled since its last call.
+        """
+        running: dict[Future[None], int] = {}
+
+        def finish_some() -> None:
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                future.result()
+                size = running.pop(future)
+                if on_progress:
+                    on_progress(size)
+
+        try:
+            for piece, out in _pieces(parts):
+                if len(running) >= 2 * _THREADS:
+                    finish_some()
+                running[self._readers.submit(fill, piece, out)] = out.size
+            while running:
+                finish_some()
+        finally:
+            wait(running)  # The caller may free the arrays next.
 
     def prefetch(self, stored: StoredTensor) -> None:
-        self._mapping(stored).prefetch(stored.offset, stored.extent)
+        if stored.in_place:
+            self._mapping(stored).prefetch(stored.offset, stored.nbytes)
 
     def release(self, stored: StoredTensor) -> None:
-        """Drop the tensor's pages from this process, once it has been copied elsewhere."""
-        self._mapping(stored).release(stored.offset, stored.extent)
+        """Drop the pages of a view from this process, once it has been copied elsewhere."""
+        if stored.in_place:
+            self._mapping(stored).release(stored.offset, stored.nbytes)
 
     def _mapping(self, stored: StoredTensor) -> native.FileMapping:
         if stored.path not in self._mappings:
             self._mappings[stored.path] = native.FileMapping(stored.path)
         mapping = self._mappings[stored.path]
-        if stored.offset + stored.extent > mapping.size:
-            raise EngineError(f"{stored.path} has shrunk since it was opened. Start again.")
+        if stored.offset + stored.nbytes > mapping.size:
+            raise shrunk(stored.path)
         return mapping
+
+
+def _pieces(parts: Iterable[Part]) -> Iterator[Part]:
+    for stored, out in parts:
+        if out.dtype != np.uint8 or out.size != stored.nbytes or not out.flags.c_contiguous:
+            raise ValueError(f"{stored.name} needs {stored.nbytes} contiguous bytes")
+        if not out.size:
+            continue
+        matrix = stored.as_matrix()
+        rows, columns = matrix.shape
+        out = out.reshape(rows, -1)
+        step = max(PIECE_WEIGHTS // columns // _PIECE_ROWS, 1) * _PIECE_ROWS
+        for start in range(0, rows, step):
+            stop = min(start + step, rows)
+            yield matrix.rows(start, stop), out[start:stop]

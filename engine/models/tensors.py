@@ -5,47 +5,11 @@ from engine.checkpoint.checkpoint import check_formats
 from engine.checkpoint.shards import listing
 from engine.errors import EngineError
 from engine.kernels.ops import ExpertWeights
+from engine.models.tensor_names import SAVED_AS
 from engine.weights import StoredTensor
 
 INPUT_MULTIPLE = 32
 
-# A role is GGUF's name. These are transformers' names for it, in all layouts that it has saved.
-# {e} is an expert's number.
-_SAVED_AS = {
-    "token_embd": ("model.embed_tokens",),
-    "output_norm": ("model.norm",),
-    "output": ("lm_head",),
-    "attn_norm": ("input_layernorm",),
-    "attn_q": ("self_attn.q_proj",),
-    "attn_k": ("self_attn.k_proj",),
-    "attn_v": ("self_attn.v_proj",),
-    "attn_output": ("self_attn.o_proj",),
-    "attn_q_norm": ("self_attn.q_norm",),
-    "attn_k_norm": ("self_attn.k_norm",),
-    "ffn_norm": ("post_attention_layernorm",),
-    "ffn_gate": ("mlp.gate_proj",),
-    "ffn_up": ("mlp.up_proj",),
-    "ffn_down": ("mlp.down_proj",),
-    "ffn_gate_inp": (
-        "mlp.gate",
-        "block_sparse_moe.gate",
-        "block_sparse_moe.router",
-        "block_sparse_moe.router.layer",
-    ),
-    "ffn_gate.{e}": ("mlp.experts.{e}.gate_proj", "block_sparse_moe.experts.{e}.w1"),
-    "ffn_up.{e}": ("mlp.experts.{e}.up_proj", "block_sparse_moe.experts.{e}.w3"),
-    "ffn_down.{e}": ("mlp.experts.{e}.down_proj", "block_sparse_moe.experts.{e}.w2"),
-    "ffn_gate_up_exps": (
-        "mlp.experts.gate_up_proj",
-        "block_sparse_moe.experts.gate_up_proj",
-        "block_sparse_moe.input_linear",
-    ),
-    "ffn_down_exps": (
-        "mlp.experts.down_proj",
-        "block_sparse_moe.experts.down_proj",
-        "block_sparse_moe.output_linear",
-    ),
-}
 # Old checkpoints saved this, though it follows from the configuration.
 _DERIVED = ".rotary_emb.inv_freq"
 
@@ -102,6 +66,10 @@ class Tensors:
             up = self._projection("ffn_up", layer, count, (width, hidden))
         return ExpertWeights(gate, up, self._projection("ffn_down", layer, count, (hidden, width)))
 
+    def ignore(self, *prefixes: str) -> None:
+        """Let tensors whose names start so go unused."""
+        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
+
     def check_all_used(self) -> None:
         if self._unused:
             raise EngineError(
@@ -134,7 +102,7 @@ class Tensors:
             ]
         stem, _, kind = role.rpartition(".")
         prefix = "" if layer is None else f"model.layers.{layer}."
-        stems = [prefix + name.format(e=expert) for name in _SAVED_AS.get(stem, ())]
+        stems = [prefix + name.format(e=expert) for name in SAVED_AS.get(stem, ())]
         # Stacked experts are bare parameters in transformers 5.
         return [f"{name}.{kind}" for name in stems] + (stems if stem.endswith("_exps") else [])
 

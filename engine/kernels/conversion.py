@@ -1,0 +1,182 @@
+"""Reading a piece of a tensor on one thread, in the format that the kernels are to see."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import assert_never
+
+import numpy as np
+
+from engine.errors import EngineError
+from engine.formats import FORMATS, codebook
+from engine.native import native
+from engine.weights import AmxTiles, HeadRows, PackedNibbles, Recoded, ScaledFloats, StoredTensor
+
+_F32, _F8 = FORMATS["F32"], FORMATS["F8_128"]
+
+
+def fill(matrix: StoredTensor, out: np.ndarray) -> None:
+    """`out` has a row of bytes for each of the matrix's."""
+    recipe = matrix.recipe
+    top, left = matrix.corner
+    rows, columns = range(top, top + matrix.shape[0]), range(left, left + matrix.shape[1])
+    match recipe:
+        case None:
+            _copy(matrix, out)
+        case ScaledFloats():
+            _check(matrix, _scaled_floats(recipe, rows, columns, out))
+        case PackedNibbles():
+            _check(matrix, _packed_nibbles(recipe, rows, columns, matrix.format.name, out))
+        case AmxTiles():
+            _check(matrix, _amx_tiles(recipe, rows, columns, out))
+        case Recoded():
+            _recode(_window(recipe.source, rows, columns), matrix.format.name, out)
+        case HeadRows():
+            _head_rows(recipe, rows, columns, out)
+        case _:
+            assert_never(recipe)
+
+
+def read_floats(matrix: StoredTensor) -> np.ndarray:
+    out = np.empty(matrix.shape, np.float32)
+    _recode(matrix, _F32.name, out.view(np.uint8))
+    return out
+
+
+def shrunk(path: Path) -> EngineError:
+    return EngineError(f"{path} has shrunk since it was opened. Start again.")
+
+
+def _read_into(path: Path, offset: int, out: np.ndarray) -> np.ndarray:
+    # Unlike a mapping, this takes no page faults, and a failing disk is an error and no crash.
+    rest = out.data.cast("B")
+    try:
+        with path.open("rb", buffering=0) as file:
+            file.seek(offset)
+            while rest:
+                if not (count := file.readinto(rest)):
+                    raise shrunk(path)
+                rest = rest[count:]
+    except OSError as error:
+        raise EngineError(
+            f"Cannot read {path}: {error.strerror}. Check the file and its disk, and start again."
+        ) from None
+    return out
+
+
+def _copy(matrix: StoredTensor, out: np.ndarray) -> None:
+    if matrix.row_stride is None:
+        _read_into(matrix.path, matrix.offset, out)
+    else:
+        whole_rows = np.empty((len(out), matrix.row_stride), np.uint8)
+        _read_into(matrix.path, matrix.offset, whole_rows.ravel()[: matrix.extent])
+        out[:] = whole_rows[:, : out.shape[1]]
+
+
+def _bytes(matrix: StoredTensor) -> np.ndarray:
+    out = np.empty((matrix.shape[0], matrix.format.size(matrix.shape[1])), np.uint8)
+    fill(matrix, out)
+    return out
+
+
+def _window(tensor: StoredTensor, rows: range, columns: range) -> StoredTensor:
+    return tensor.as_matrix().rows(rows.start, rows.stop).columns(columns.start, columns.stop)
+
+
+def _runs(span: range, size: int) -> Iterator[tuple[int, range, slice]]:
+    """Cut at multiples of `size`: each run's number, its place in that run, and in the span."""
+    for number in range(span.start // size, -(-span.stop // size)):
+        base = number * size
+        start, stop = max(span.start, base), min(span.stop, base + size)
+        yield number, range(start - base, stop - base), slice(start - span.start, stop - span.start)
+
+
+def _check(matrix: StoredTensor, in_range: bool) -> None:
+    if not in_range:
+        raise EngineError(
+            f"{matrix.path} is damaged: tensor {matrix.name!r} holds numbers that are infinite, "
+            "undefined or far too large for weights. Download or convert the model again."
+        )
+
+
+def _recode(source: StoredTensor, format: str, out: np.ndarray) -> None:
+    columns = source.shape[1]
+    unit = source.format.block_weights
+    if columns % unit or source.corner[1] % unit:
+        # Only derived tensors get here: a finer format was cut inside one of their blocks.
+        lead = source.corner[1] % unit
+        whole = source.columns(-lead, -(-(lead + columns) // unit) * unit - lead)
+        data = np.ascontiguousarray(read_floats(whole)[:, lead : lead + columns]).view(np.uint8)
+        kind = _F32
+    else:
+        data, kind = _bytes(source), source.format
+    _check(source, native.recode(kind.name, codebook(kind), data, columns, format, out))
+
+
+def _block_scales(
+    scales: StoredTensor, rows: np.ndarray, columns: range, block: int, columns_per_scale: int
+) -> np.ndarray:
+    """A float32 for each block of the columns, from each of those rows of the scales."""
+    table = read_floats(scales.as_matrix().rows(int(rows[0]), int(rows[-1]) + 1))
+    starts = np.arange(columns.start, columns.stop, block)
+    return table.take(starts // columns_per_scale, axis=1).take(rows - rows[0], axis=0)
+
+
+def _scaled_floats(recipe: ScaledFloats, rows: range, columns: range, out: np.ndarray) -> bool:
+    scale_rows = np.arange(rows.start, rows.stop) // recipe.rows_per_scale
+    scales = _block_scales(
+        recipe.scales, scale_rows, columns, _F8.block_weights, recipe.columns_per_scale
+    )
+    # The last block of a row may be partial.
+    present = range(columns.start, min(columns.stop, recipe.values.shape[-1]))
+    return native.join_floats(_bytes(_window(recipe.values, rows, present)), scales, out)
+
+
+def _packed_nibbles(
+    recipe: PackedNibbles, rows: range, columns: range, format: str, out: np.ndarray
+) -> bool:
+    group = recipe.values.shape[-1] * 8 // recipe.scales.shape[-1]
+    block = FORMATS[format].block_weights
+    scales = _block_scales(recipe.scales, np.arange(rows.start, rows.stop), columns, block, group)
+    words = _window(recipe.values, rows, range(columns.start // 8, columns.stop // 8))
+    return native.join_nibbles(_bytes(words), scales, out)
+
+
+def _amx_tiles(recipe: AmxTiles, rows: range, columns: range, out: np.ndarray) -> bool:
+    format = FORMATS["Q4_128" if recipe.bits == 4 else "Q8_0"]
+    band = native.amx_band_rows(recipe.bits)
+    row_bytes = recipe.part_columns * recipe.bits // 8
+    in_range = True
+    for below, part_rows, out_rows in _runs(rows, recipe.part_rows):
+        # Tile order mixes the rows of a band.
+        start = part_rows.start // band * band
+        count = min(-(-part_rows.stop // band) * band, recipe.part_rows) - start
+        for beside, part_columns, out_columns in _runs(columns, recipe.part_columns):
+            path, offset, scale_path, scale_offset = recipe.parts[below + beside]
+            tiles = np.empty((count, row_bytes), np.uint8)
+            scales = np.empty(count, np.float32)
+            in_range &= native.untile(
+                _read_into(path, offset + start * row_bytes, tiles),
+                _read_into(scale_path, scale_offset + start * 4, scales),
+                recipe.bits,
+                part_rows.start - start,
+                part_columns.start,
+                out[out_rows, format.size(out_columns.start) : format.size(out_columns.stop)],
+            )
+    return in_range
+
+
+def _head_rows(recipe: HeadRows, rows: range, columns: range, out: np.ndarray) -> None:
+    source = recipe.source
+    rows_each = source.shape[1] if recipe.transposed else recipe.stop - recipe.start
+    for head, wanted, out_rows in _runs(rows, rows_each):
+        first = head * recipe.rows_per_head + recipe.start
+        if not recipe.transposed:
+            taken = range(first + wanted.start, first + wanted.stop)
+            fill(_window(source, taken, columns), out[out_rows])
+            continue
+        part = source.rows(first + columns.start, first + columns.stop)
+        if source.format.block_weights == 1:
+            weights = _bytes(part).view(f"u{source.format.block_bytes}")
+        else:
+            weights = read_floats(part).astype(np.float16)
+        out[out_rows].view(weights.dtype)[:] = weights[:, wanted.start : wanted.stop].T

@@ -1,0 +1,39 @@
+"""What checkpoints call the tensor of each role."""
+
+# A role is GGUF's name. These are transformers' names for it, in all layouts that it has saved.
+# {e} is an expert's number.
+SAVED_AS = {
+    "token_embd": ("model.embed_tokens",),
+    "output_norm": ("model.norm",),
+    "output": ("lm_head",),
+    "attn_norm": ("input_layernorm",),
+    "attn_q": ("self_attn.q_proj",),
+    "attn_k": ("self_attn.k_proj",),
+    "attn_v": ("self_attn.v_proj",),
+    "attn_output": ("self_attn.o_proj",),
+    "attn_q_norm": ("self_attn.q_norm",),
+    "attn_k_norm": ("self_attn.k_norm",),
+    "ffn_norm": ("post_attention_layernorm",),
+    "ffn_gate": ("mlp.gate_proj",),
+    "ffn_up": ("mlp.up_proj",),
+    "ffn_down": ("mlp.down_proj",),
+    "ffn_gate_inp": (
+        "mlp.gate",
+        "block_sparse_moe.gate",
+        "block_sparse_moe.router",
+        "block_sparse_moe.router.layer",
+    ),
+    "ffn_gate.{e}": ("mlp.experts.{e}.gate_proj", "block_sparse_moe.experts.{e}.w1"),
+    "ffn_up.{e}": ("mlp.experts.{e}.up_proj", "block_sparse_moe.experts.{e}.w3"),
+    "ffn_down.{e}": ("mlp.experts.{e}.down_proj", "block_sparse_moe.experts.{e}.w2"),
+    "ffn_gate_up_exps": (
+        "mlp.experts.gate_up_proj",
+        "block_sparse_moe.experts.gate_up_proj",
+        "block_sparse_moe.input_linear",
+    ),
+    "ffn_down_exps": (
+        "mlp.experts.down_proj",
+        "block_sparse_moe.experts.down_proj",
+        "block_sparse_moe.output_linear",
+    ),
+}
