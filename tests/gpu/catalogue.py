@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 import torch
 
 from engine.formats import FORMATS, codebook
-from engine.kernels.gpu import attention, dense, experts, mailbox, peers, rounds, rows
+from engine.kernels.gpu import attention, dense, experts, mailbox, peers, rounds, routing, rows
 from engine.kernels.gpu.decoders import row_type
 from engine.kernels.gpu.launch import Alias, launch
 from engine.kernels.gpu.memory import Workspace, round_up
 from engine.kernels.gpu.workspace import Widths
-from engine.kernels.ops import PAGE_TOKENS, Batch, Heads, Routing
+from engine.kernels.ops import PAGE_TOKENS, Batch, Gating, Heads, Routing
 
 MODELS = {
     "qwen3-30b": Widths(2048, 32, 4, 128, 6144, 128, 8, 768),
@@ -133,14 +133,18 @@ class Catalogue:
 
     def rows(self, tuning, w, tokens, _):
         hidden, logits = (self.workspace.buffer("y", tokens, n) for n in (w.hidden, w.experts))
+        bias = self.workspace.array("bias", (w.experts,), "float32")
+        gating = Gating(True) if w.experts < 256 else Gating(True, True, bias, 8, 4, 2)
         taken, first = (
             self.workspace.buffer("taken", tokens, w.hidden),
             self._integers([0] * tokens),
         )
         return Work(
             [
-                rows.rms_norm(hidden, hidden, 1e-6, self.workspace.operand("x", tokens, w.hidden)),
-                rows.route(logits, True, self._routing(w, tokens)),
+                rows.rms_norm(
+                    hidden, hidden[0], 1e-6, self.workspace.operand("x", tokens, w.hidden)
+                ),
+                routing.route(logits, gating, self._routing(w, tokens)),
                 rows.take_rows(hidden, first, taken),
                 rows.clear(taken),
                 rows.copy(hidden, taken, hidden.numel()),

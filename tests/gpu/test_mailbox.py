@@ -12,7 +12,7 @@ from engine.kernels import reference
 from engine.kernels.cpu import CpuOps
 from engine.kernels.gpu import waits
 from engine.kernels.gpu.launch import Alias
-from engine.kernels.ops import ExpertShare, ExpertWeights, Routing
+from engine.kernels.ops import ExpertShare, ExpertWeights, Gating, Routing
 from tests.gpu.backend import HAS_CUDA, make_gpu_ops
 from tests.gpu.ranks import run_ranks
 
@@ -69,7 +69,7 @@ class Model:
 
     def check(self, replay, tokens, tolerance=1e-5):
         self.x[:], self.y[:] = self.rng.standard_normal(self.x.shape), np.nan
-        self.experts[:], self.weights[:] = reference.route(self.x[:, :EXPERTS], TOP_K, True)
+        self.experts[:], self.weights[:] = reference.route(self.x[:, :EXPERTS], TOP_K, Gating(True))
         replay()
         expected, routing = self.x[:tokens], (self.experts[:tokens], self.weights[:tokens])
         for values in self.values:

@@ -9,7 +9,7 @@ import torch
 from engine.formats import Format, codebook
 from engine.kernels.cpu import CpuOps
 from engine.kernels.exchange import Exchange
-from engine.kernels.gpu import attention, dense, experts, waits
+from engine.kernels.gpu import attention, dense, experts, latent_attention, waits
 from engine.kernels.gpu import rows as row_ops
 from engine.kernels.gpu.decoders import row_type
 from engine.kernels.gpu.dense import Matrix
@@ -22,18 +22,23 @@ from engine.kernels.gpu.operands import Operand
 from engine.kernels.gpu.peers import Peers
 from engine.kernels.gpu.pinned import PinnedMemory, pinning_budget
 from engine.kernels.gpu.rounds import Spins
+from engine.kernels.gpu.routing import route
 from engine.kernels.gpu.staging import PIECE_BYTES, StagingRing
 from engine.kernels.gpu.stream import Stream
 from engine.kernels.gpu.tiles import Tuning
 from engine.kernels.gpu.waits import Trace
 from engine.kernels.host_experts import HostExperts
 from engine.kernels.ops import (
+    NO_DEFERRAL,
     PAGE_TOKENS,
     SMALL_STEP,
     Batch,
+    Deferral,
     ExpertShare,
     ExpertWeights,
+    Gating,
     Heads,
+    LatentHeads,
     Routing,
 )
 from engine.weights import StoredTensor
@@ -145,7 +150,9 @@ class GpuOps:
             self.hand_offs = time_hand_offs(trace, mailbox, layer, self.arena, self.pinned)
         return ExpertBank(slots, mailbox, layer)
 
-    def kv_pages(self, pages: int, heads: Heads) -> torch.Tensor:
+    def kv_pages(self, pages: int, heads: Heads | LatentHeads) -> torch.Tensor:
+        if isinstance(heads, LatentHeads):
+            return self.allocate((pages, PAGE_TOKENS, heads.latent + heads.rotated), "float16")
         return self.allocate((pages, 2 * heads.kv, PAGE_TOKENS, heads.size), "float16")
 
     def _load(self, parts: Sequence[tuple[int, StoredTensor]], out: torch.Tensor) -> None:
@@ -223,11 +230,31 @@ class GpuOps:
     ) -> None:
         self._trace.add(*attention.attend(self.tuning, self._workspace, qkv, heads, kv, batch, out))
 
-    def route(self, logits: torch.Tensor, normalise: bool, out: Routing) -> None:
-        self._trace.add(row_ops.route(logits, normalise, out))
+    def latent_attention(
+        self,
+        queries: torch.Tensor,
+        latents: torch.Tensor,
+        heads: LatentHeads,
+        kv: torch.Tensor,
+        batch: Batch,
+        out: Operand,
+    ) -> None:
+        arguments = queries, latents, heads, kv, batch, out
+        self._trace.add(*latent_attention.attend(self.tuning, self._workspace, *arguments))
+
+    def route(self, logits: torch.Tensor, gating: Gating, out: Routing) -> None:
+        self._trace.add(route(logits, gating, out))
 
     def mix_experts(
-        self, x: Operand, bank: ExpertBank, routing: Routing, scale: float, out: torch.Tensor
+        self,
+        x: Operand,
+        bank: ExpertBank,
+        routing: Routing,
+        scale: float,
+        out: torch.Tensor,
+        *,
+        meanwhile: Callable[[], None] | None = None,
+        deferral: Deferral = NO_DEFERRAL,
     ) -> None:
         trace, slots, mailbox = self._trace, bank.slots, bank.mailbox
         if mailbox:
@@ -236,6 +263,8 @@ class GpuOps:
             )
         if len(slots.data):
             trace.add(*experts.mix(self.tuning, self._workspace, x, slots, routing, scale, out))
+        if meanwhile:
+            meanwhile()
         if mailbox:
             trace.await_reply(mailbox)
             trace.add(*mailbox.collect(scale, out))

@@ -7,7 +7,7 @@ import triton.language as tl
 
 GROUP = tl.constexpr(32)
 # Adding this leaves a small float's nearest even integer in the low bits.
-_ROUNDER = tl.constexpr(1.5 * 2**23)
+ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 class Operand(NamedTuple):
@@ -50,7 +50,7 @@ def store_operand(
         inverses = tl.where(peaks > 1e-30, tl.div_rn(127.0, peaks), 0.0)[:, :, None]
         # A plain product would be fused with the next sum, and ties would then differ from a CPU's.
         steps = tl.fma(groups, tl.broadcast_to(inverses, groups.shape), tl.zeros_like(groups))
-        quants = (steps + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+        quants = (steps + ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
         tl.store(out.quants + at, tl.reshape(quants, values.shape), mask)
         starts = first + GROUP * tl.arange(0, values.shape[1] // GROUP)[None, :]
         at_scales = rows[:, None] * (WIDTH // GROUP) + starts // GROUP

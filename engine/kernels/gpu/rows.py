@@ -1,4 +1,4 @@
-"""Ops that treat each row alone: copies, the RMS norm and routing."""
+"""Ops that treat each row alone: copies and the RMS norm."""
 
 import torch
 import triton
@@ -7,10 +7,8 @@ import triton.language as tl
 from engine.kernels.gpu.launch import Alias, Launch, launch
 from engine.kernels.gpu.operands import Operand, store_operand
 from engine.kernels.gpu.tiles import ceil_div, power_of_two
-from engine.kernels.ops import Routing
 
 _COPY_WORDS = tl.constexpr(1024)
-_TAKEN = tl.constexpr(-(2**31))
 
 
 def row_warps(width: int) -> int:
@@ -55,11 +53,16 @@ def take_rows(x: torch.Tensor, rows: torch.Tensor, out: torch.Tensor) -> Launch:
 
 @triton.jit
 def rms_norm_kernel(
-    x: tl.tensor, weight: tl.tensor, out: Operand, eps: tl.tensor, WIDTH: tl.constexpr
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: Operand,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) + tl.arange(0, 1)
     columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
-    values = tl.load(x + row[:, None] * WIDTH + columns, columns < WIDTH, 0.0)
+    values = tl.load(x + row[:, None] * STRIDE + columns, columns < WIDTH, 0.0)
     weights = tl.load(weight + columns, columns < WIDTH, 0.0)
     # Routers read this, so it must round alike on every card.
     inverse = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(values * values, 1), 1.0 * WIDTH) + eps))
@@ -67,38 +70,13 @@ def rms_norm_kernel(
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, out: Operand) -> Launch:
-    tokens, width = x.shape
-    arguments, warps = (x, weight, out, float(eps)), row_warps(width)
-    return launch(rms_norm_kernel, (tokens,), *arguments, WIDTH=width, warps=warps, fused=False)
-
-
-@triton.jit(do_not_specialize=["normalise"])
-def route_kernel(
-    logits: tl.tensor,
-    experts: tl.tensor,
-    weights: tl.tensor,
-    normalise: tl.tensor,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-) -> None:
-    token = tl.program_id(0)
-    ids = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    scores = tl.load(logits + token * EXPERTS + ids, ids < EXPERTS, -float("inf"))
-    # Integers in the floats' order: even a NaN then picks distinct experts that exist.
-    bits = scores.to(tl.int32, bitcast=True)
-    keys = tl.where(ids < EXPERTS, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _TAKEN)
-    places = tl.full(ids.shape, TOP_K, tl.int32)
-    for place in tl.static_range(TOP_K):
-        best = ids == tl.min(tl.where(keys == tl.max(keys), ids, EXPERTS))
-        places, keys = tl.where(best, place, places), tl.where(best, _TAKEN, keys)
-    chosen, shares = places < TOP_K, tl.exp(scores - tl.max(scores))
-    shares /= tl.sum(tl.where(chosen | (normalise == 0), shares, 0.0))
-    tl.store(experts + token * TOP_K + places, ids, chosen)
-    tl.store(weights + token * TOP_K + places, shares, chosen)
-
-
-def route(logits: torch.Tensor, normalise: bool, out: Routing) -> Launch:
-    tokens, experts = logits.shape
-    arguments = logits, out.experts, out.weights, int(normalise)
-    top_k = out.experts.shape[1]
-    return launch(route_kernel, (tokens,), *arguments, EXPERTS=experts, TOP_K=top_k, warps=1)
+    (tokens, stride), width = x.shape, len(weight)
+    return launch(
+        rms_norm_kernel,
+        (tokens,),
+        *(x, weight, out, float(eps)),
+        WIDTH=width,
+        STRIDE=stride,
+        warps=row_warps(width),
+        fused=False,
+    )
