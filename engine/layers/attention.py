@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from engine.kernels.ops import Batch, Buffer, Heads, Ops
-from engine.layers.base import Allotment, Apply, Linear, Norm, absent
+from engine.layers.base import Allotment, Linear, LoadedAttention, Norm, absent
 from engine.layers.sharding import Share, input_unit
 from engine.weights import StoredTensor
 
@@ -57,9 +57,9 @@ class Attention:
             output=self.output.inputs(queries),
         )
 
-    def load(self, ops: Ops, allotment: Allotment) -> Apply:
+    def load(self, ops: Ops, allotment: Allotment) -> LoadedAttention:
         if not self.heads:
-            return absent(ops, allotment)
+            return LoadedAttention(absent(ops, allotment), None)
         norm = self.norm.load(ops, allotment.keeps_residual)
         inputs = (self.query, self.key, self.value)
         input_weights = [ops.matrix(linear.weight) for linear in inputs]
@@ -94,4 +94,4 @@ class Attention:
                 accumulate=True,
             )
 
-        return apply
+        return LoadedAttention(apply, kv)

@@ -2,13 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from engine.kernels.ops import Batch, Buffer, ExpertShare, Operand, Ops, Routing
+from engine.kernels.ops import Batch, Buffer, ExpertShare, KvPages, Operand, Ops, Routing
 from engine.weights import StoredTensor
 
 # Adds a layer's output to the hidden state, in place. Returns the routing that it chose, if any.
 Apply: TypeAlias = Callable[[Buffer, Batch], Routing | None]
+
+
+class LoadedAttention(NamedTuple):
+    apply: Apply
+    kv: KvPages | None  # none on a rank without heads
 
 
 @dataclass(frozen=True)

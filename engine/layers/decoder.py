@@ -9,6 +9,7 @@ from engine.kernels.ops import Buffer, ExpertWeights, Ops
 from engine.layers.attention import Attention
 from engine.layers.base import Norm
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
+from engine.layers.latent_attention import LatentAttention
 from engine.layers.sharding import Share
 from engine.weights import StoredTensor
 
@@ -30,7 +31,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Block:
-    attention: Attention
+    attention: Attention | LatentAttention
     feed_forward: GatedMlp | MixtureOfExperts
 
     @property

@@ -1,8 +1,20 @@
 """The two kinds of feed-forward layer: one gated MLP, or a routed mixture of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
-from engine.kernels.ops import Batch, Buffer, ExpertWeights, Gating, Ops, Routing
+from engine.kernels.ops import (
+    NO_DEFERRAL,
+    Batch,
+    Buffer,
+    Deferral,
+    ExpertWeights,
+    Gating,
+    Operand,
+    Ops,
+    Routing,
+)
 from engine.layers.base import Allotment, Apply, Norm, absent
 from engine.layers.sharding import Share, input_unit
 from engine.weights import StoredTensor
@@ -16,26 +28,34 @@ class GatedMlp:
     down: StoredTensor
     residual_scale: float = 1.0
 
+    @property
+    def width(self) -> int:
+        return self.gate.shape[0]
+
     def dense_tensors(self) -> tuple[StoredTensor, ...]:
         return self.norm.weight, self.gate, self.up, self.down
 
     def shard(self, share: Share) -> "GatedMlp":
-        part = share.cut(self.gate.shape[0], input_unit(self.down))
+        part = share.cut(self.width, input_unit(self.down))
         gate, up = (each.rows(part.start, part.stop) for each in (self.gate, self.up))
         return replace(self, gate=gate, up=up, down=self.down.columns(part.start, part.stop))
 
     def load(self, ops: Ops, allotment: Allotment) -> Apply:
-        if not self.gate.shape[0]:
+        if not self.width:
             return absent(ops, allotment)
-        norm = self.norm.load(ops, allotment.keeps_residual)
+        norm, add = self.norm.load(ops, allotment.keeps_residual), self.load_matrices(ops)
+        return lambda hidden, batch: add(norm(hidden), hidden)
+
+    def load_matrices(self, ops: Ops) -> Callable[[Operand, Buffer], None]:
+        """Return what adds the output for an input that is already normed."""
         gate, up, down = ops.matrix(self.gate), ops.matrix(self.up), ops.matrix(self.down)
 
-        def apply(hidden: Buffer, batch: Batch) -> None:
-            inner = ops.operand("inner", hidden.shape[0], self.gate.shape[0])
-            ops.gated(norm(hidden), gate, up, inner)
+        def add(normed: Operand, hidden: Buffer) -> None:
+            inner = ops.operand("inner", hidden.shape[0], self.width)
+            ops.gated(normed, gate, up, inner)
             ops.linear(inner, [down], hidden, scale=self.residual_scale, accumulate=True)
 
-        return apply
+        return add
 
 
 @dataclass(frozen=True)
@@ -44,19 +64,28 @@ class MixtureOfExperts:
     router: StoredTensor
     experts: ExpertWeights
     top_k: int
-    normalise: bool
-    residual_scale: float = 1.0
+    gating: Gating  # loading fills in its bias, from `gating_bias`
+    routed_scale: float = 1.0
+    gating_bias: StoredTensor | None = None
+    shared: GatedMlp | None = None  # the experts that every token uses, behind the same norm
+    deferral: Deferral = NO_DEFERRAL
 
     def dense_tensors(self) -> tuple[StoredTensor, ...]:
-        return self.norm.weight, self.router
+        bias = (self.gating_bias,) if self.gating_bias else ()
+        shared = (self.shared.gate, self.shared.up, self.shared.down) if self.shared else ()
+        return self.norm.weight, self.router, *bias, *shared
 
     def shard(self, share: Share) -> "MixtureOfExperts":
         """Every rank routes. The placement deals out whole experts."""
-        return self
+        shared = self.shared.shard(share) if self.shared else None
+        return replace(self, shared=shared if shared and shared.width else None)
 
     def load(self, ops: Ops, allotment: Allotment) -> Apply:
         norm = self.norm.load(ops, allotment.keeps_residual)
         router = [ops.matrix(self.router)]
+        bias = ops.vector(self.gating_bias) if self.gating_bias else None
+        gating = replace(self.gating, bias=bias)
+        add_shared = self.shared.load_matrices(ops) if self.shared else None
         bank = ops.expert_bank(self.experts, self.top_k, allotment.experts)
 
         def apply(hidden: Buffer, batch: Batch) -> Routing:
@@ -68,8 +97,16 @@ class MixtureOfExperts:
             )
             normed = norm(hidden)
             ops.linear(normed, router, logits)
-            ops.route(logits, Gating(self.normalise), routing)
-            ops.mix_experts(normed, bank, routing, self.residual_scale, hidden)
+            ops.route(logits, gating, routing)
+            ops.mix_experts(
+                normed,
+                bank,
+                routing,
+                self.routed_scale,
+                hidden,
+                meanwhile=partial(add_shared, normed, hidden) if add_shared else None,
+                deferral=self.deferral,
+            )
             return routing
 
         return apply

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from engine.checkpoint import Checkpoint
 from engine.errors import EngineError
+from engine.kernels.ops import Gating
 from engine.layers.attention import Attention
 from engine.layers.base import Linear, Norm
 from engine.layers.decoder import Block, Decoder, Head
@@ -98,8 +99,8 @@ class Parts:
             router=self.tensors.take("ffn_gate_inp.weight", layer, (count, self._hidden)),
             experts=self.tensors.experts(layer, count, config.integer(_EXPERT_WIDTH), self._hidden),
             top_k=top_k,
-            normalise=normalise,
-            residual_scale=residual,
+            gating=Gating(normalise),
+            routed_scale=residual,
         )
 
     def decoder(

@@ -10,6 +10,7 @@ from engine.kernels.exchange import Exchange
 from engine.kernels.ops import SMALL_STEP, Ops
 from engine.layers.base import Allotment
 from engine.layers.decoder import Decoder
+from engine.layers.deferral import self_contained
 from engine.placement.plan import Plan
 from engine.placement.team import Team
 from engine.runtime.inputs import StepShape
@@ -126,15 +127,15 @@ class ModelRunner:
 
     def _load(self, part: Decoder, on_progress: Callable[[float], None]) -> None:
         plan, team, rank = self._plan, self._team, self._rank
-        for index, block in enumerate(part.blocks):
-            stage = self._leading if plan.gpu and index < plan.gpu.first_block else self._main
+        first = plan.gpu.first_block if plan.gpu else 0
+        blocks = self_contained(part.blocks[:first]) + self_contained(part.blocks[first:])
+        for index, block in enumerate(blocks):
+            stage = self._leading if index < first else self._main
             if stage:
                 experts = team.expert_share(
                     rank, index, block.experts.count if block.experts else 0
                 )
-                allotment = Allotment(plan.kv_pages, experts, rank == 0 or not team.shares)
-                stage.layers.append(block.attention.load(stage.ops, allotment))
-                stage.layers.append(block.feed_forward.load(stage.ops, allotment))
+                stage.load(block, Allotment(plan.kv_pages, experts, rank == 0 or not team.shares))
             on_progress((index + 1) / len(part.blocks))
 
     def _warm_up(self) -> None:

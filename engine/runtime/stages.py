@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from engine.kernels.ops import SMALL_STEP, Batch, Buffer, Ops
-from engine.layers.base import Apply
-from engine.layers.decoder import Decoder
+from engine.kernels.ops import SMALL_STEP, Batch, Buffer, KvPages, Ops
+from engine.layers.base import Allotment, Apply
+from engine.layers.decoder import Block, Decoder
 from engine.placement.plan import Plan
 from engine.runtime.inputs import StepInputs, StepShape
 
@@ -20,8 +20,15 @@ class Stage(ABC):
         self.ops = ops
         self.inputs = StepInputs(ops, decoder, plan)
         self.layers: list[Apply] = []
+        self.kv: list[KvPages] = []  # of each layer that has any, with a row for each page
         self._sharded = sharded
         self._recorded: dict[tuple[int, int], Callable[[], None]] = {}
+
+    def load(self, block: Block, allotment: Allotment) -> None:
+        attend, kv = block.attention.load(self.ops, allotment)
+        self.layers += attend, block.feed_forward.load(self.ops, allotment)
+        if kv is not None:
+            self.kv.append(kv)
 
     def run(self, shape: StepShape) -> None:
         if shape.tokens > SMALL_STEP:
