@@ -6,6 +6,7 @@ A flag's aliases are its names in KTransformers, SGLang, vLLM and TabbyAPI.
 import argparse
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from engine.errors import EngineError
@@ -15,6 +16,7 @@ from engine.flags import one_of, present, switch
 
 if TYPE_CHECKING:
     from engine.placement.request import Request
+    from engine.runtime.cache_limits import CacheLimits
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MODEL_HELP = "a GGUF file, a folder, or a Hugging Face name such as OWNER/REPO or OWNER/REPO:QUANT"
@@ -42,10 +44,11 @@ class Settings:
     config_path: str | None = None
     tokenizer: str | None = None
     expert_path: str | None = None
-    expert_format: str | None = None
     quantize: str | None = None
     deferred_experts: int | None = None
     cache_dir: str | None = None
+    cache_ram_gib: float | None = None
+    cache_disk_gib: float | None = None
 
     @classmethod
     def from_flags(cls, parsed: argparse.Namespace) -> "Settings":
@@ -55,6 +58,12 @@ class Settings:
         from engine.placement.request import Request
 
         return Request(**{field.name: getattr(self, field.name) for field in fields(Request)})
+
+    def cache_limits(self) -> "CacheLimits":
+        from engine.runtime.cache_limits import CacheLimits
+
+        folder = Path(self.cache_dir).expanduser().absolute() if self.cache_dir else None
+        return CacheLimits(self.cache_ram_gib, folder, self.cache_disk_gib)
 
 
 PLACEMENT_FLAGS = (
@@ -145,7 +154,6 @@ MODEL_FLAGS = (
         "take the routed experts from this KTransformers folder, or any shard of it",
         ("kt-weight-path", "kt-amx-weight-path"),
     ),
-    Flag("expert-format", str, "NAME", None, ("kt-method", "kt-amx-method")),
     Flag(
         "quantize",
         one_of("q8_0", "q4_0", "q4_k"),
@@ -160,7 +168,16 @@ MODEL_FLAGS = (
         ("kt-max-deferred-experts-per-token",),
     ),
 )
-CACHE_FLAGS = (Flag("cache-dir", str, "FOLDER", "keep read prompts here, for later runs"),)
+CACHE_FLAGS = (
+    Flag("cache-dir", str, "FOLDER", "keep read prompts here, for later runs"),
+    Flag("cache-disk-gib", float, "GIB", "the most that --cache-dir may hold (default: 32)"),
+    Flag(
+        "cache-ram-gib",
+        float,
+        "GIB",
+        "RAM for the KV of idle conversations (default: a share of what is free)",
+    ),
+)
 # Other engines' flags with no meaning here: Windlass always does what they ask, or never needs to.
 UNNEEDED_FLAGS = (
     Flag("attention-backend", str, "NAME", None),
@@ -171,6 +188,7 @@ UNNEEDED_FLAGS = (
     Flag("enable-mixed-chunk", present, "", None),
     Flag("enable-p2p-check", present, "", None),
     Flag("enable-prefix-caching", present, "", None),
+    Flag("kt-method", str, "NAME", None, ("kt-amx-method",)),
     Flag("optimize-config-path", str, "FILE", None),
     Flag("tensor-parallel-backend", str, "NAME", None),
     Flag("trust-remote-code", present, "", None),
@@ -201,7 +219,8 @@ GENERATION_FLAGS = (
 def add_loading_flags(parser: argparse.ArgumentParser, model_help: str = MODEL_HELP) -> None:
     """MODEL, and all that `read_loading_flags` reads."""
     parser.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
-    add_flags(parser, "placement", PLACEMENT_FLAGS + CACHE_FLAGS)
+    add_flags(parser, "placement", PLACEMENT_FLAGS)
+    add_flags(parser, "prompt cache", CACHE_FLAGS)
     add_flags(parser, "model", (*MODEL_FLAGS, *UNNEEDED_FLAGS, *LIMITED_FLAGS))
 
 

@@ -48,13 +48,13 @@ class Model:
         return self._load_template(None)
 
     def text_tokens(self, text: str) -> list[int]:
-        self._check_length(len(text))
+        self.check_length(len(text))
         return self.tokenizer.encode(text)
 
     def chat_tokens(self, messages: Messages, history: Sequence[int]) -> list[int]:
         messages = plain_messages(messages)
         self.check_ids(history)
-        self._check_length(sum(len(str(message.get("content"))) for message in messages))
+        self.check_length(sum(len(str(message.get("content"))) for message in messages))
         tokens = self.template.encode(messages)
         return splice(history, tokens, self._spelling) if len(history) else tokens
 
@@ -75,7 +75,7 @@ class Model:
         mark = b"\0" if token in self.tokenizer.control_ids else b""
         return mark + self.tokenizer.token_bytes(token)
 
-    def _check_length(self, characters: int) -> None:
+    def check_length(self, characters: int) -> None:
         context = self.placement.plan.context
         if characters > SPARE_CHARACTERS + CHARACTERS_PER_TOKEN * context:
             raise EngineError(

@@ -7,7 +7,7 @@ from pathlib import Path
 from engine.checkpoint.fields import Fields
 from engine.checkpoint.shards import listing
 from engine.errors import EngineError
-from engine.formats import FORMATS
+from engine.formats import FORMATS, Format
 from engine.weights import StoredTensor
 
 
@@ -35,6 +35,9 @@ class Checkpoint:
     generation: Fields = field(repr=False)
     # Formats may be ones that no kernel decodes; building the model refuses those.
     tensors: Mapping[str, StoredTensor] = field(repr=False)
+    # Where to look for the tokenizer and the chat template, before a GGUF file's own.
+    text_folders: tuple[Path, ...] = ()
+    quantize: Format | None = None  # what 16-bit and FP8 matrices become while loading
 
     @property
     def sampling(self) -> SamplingDefaults:

@@ -14,6 +14,7 @@ from engine.kernels.ops import (
     Buffer,
     ExpertShare,
     ExpertWeights,
+    Gating,
     Heads,
     Operand,
     Ops,
@@ -95,11 +96,11 @@ class Trial:
         logits, logits_buffer = self._random(tokens, EXPERTS)
         routing = Routing(*(ops.allocate((tokens, TOP_K), kind) for kind in ("int32", "float32")))
         _, out = self._input(np.zeros((tokens, HIDDEN), np.float32))
-        self._calls.append(lambda: ops.route(logits_buffer, True, routing))
+        self._calls.append(lambda: ops.route(logits_buffer, Gating(True), routing))
         self._calls.append(lambda: ops.mix_experts(normed, bank, routing, 1.0, out))
 
         def expected(rounded: bool) -> np.ndarray:
-            chosen, weights = reference.route(logits, TOP_K, True)
+            chosen, weights = reference.route(logits, TOP_K, Gating(True))
             return reference.mix_experts(x(), experts.floats, chosen, weights, rounded)
 
         self._expect(out, expected)

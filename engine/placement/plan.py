@@ -31,7 +31,7 @@ class Plan:
     # The most tokens, rows of logits and sequences in one step.
     step_tokens: int = 512
     step_outputs: int = 32
-    step_sequences: int = 8
+    step_sequences: int = 32
     # Whether RAM has ample room for a copy of the weights that the CPU computes with.
     copy_to_large_pages: bool = False
     # Tokens of KV, shared by all sequences, if that is more than the context.

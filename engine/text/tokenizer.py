@@ -57,7 +57,7 @@ class Tokenizer:
             for id, token in added.items()
             if token.special or _LOOKS_LIKE_CONTROL.fullmatch(token.content)
         }
-        self._added: dict[int, str] = {id: token.content for id, token in added.items()}
+        self.added_tokens: dict[int, str] = {id: token.content for id, token in added.items()}
         self.control_ids: frozenset[int] = frozenset(controls)
         # Any of these ends the model's turn.
         self.end_ids: frozenset[int] = frozenset(end_ids) | {
@@ -99,7 +99,10 @@ class Tokenizer:
         """
         try:
             text.encode()
-            ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+            # Only the batch calls release the GIL.
+            ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[
+                0
+            ].ids
         except UnicodeEncodeError as error:
             raise EngineError(
                 f"The text is not valid Unicode: it holds the lone surrogate "
@@ -118,8 +121,8 @@ class Tokenizer:
 
     def token_bytes(self, id: int) -> bytes:
         """Empty for the ids with which a model pads its vocabulary."""
-        if id in self._added:
-            return self._added[id].encode()
+        if id in self.added_tokens:
+            return self.added_tokens[id].encode()
         token = "" if id in self._unused_ids else self._backend.id_to_token(id) or ""
         if self._byte_level:
             try:
