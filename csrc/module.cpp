@@ -6,4 +6,5 @@ NB_MODULE(windlass_native, module) {
   module.def("version", [] { return WINDLASS_VERSION; });
   bind_platform(module);
   bind_kernels(module);
+  bind_convert(module);
 }
