@@ -8,6 +8,7 @@ add_library(windlass_kernels STATIC
   ops/linear.cpp
   ops/processor.cpp
   ops/products.cpp
+  ops/routing.cpp
   ops/rows.cpp)
 target_link_libraries(windlass_kernels PUBLIC windlass_platform)
 

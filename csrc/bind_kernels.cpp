@@ -182,23 +182,37 @@ void bind_program(nb::module_& module) {
           "sequence"_array, "page_table"_array, "rotation"_array, "out"_array)
       .def(
           "route",
-          [](Program& program, InArray logits, bool normalise, Array<int32_t, 2> experts,
+          [](Program& program, InArray logits, bool normalise, bool sigmoid, OptionalVector bias,
+             int groups, int kept_groups, int group_leaders, Array<int32_t, 2> experts,
              OutArray weights) {
             program.ops.emplace_back([=](Processor& cpu) {
-              route(cpu, rows(logits), normalise, rows(experts), rows(weights));
+              const Gating gating{normalise, sigmoid,     span(bias),
+                                  groups,    kept_groups, group_leaders};
+              route(cpu, rows(logits), gating, rows(experts), rows(weights));
             });
           },
-          "logits"_array, "normalise"_a, "experts"_array, "weights"_array)
+          "logits"_array, "normalise"_a, "sigmoid"_a, "bias"_array.none(), "groups"_a,
+          "kept_groups"_a, "group_leaders"_a, "experts"_array, "weights"_array)
       .def(
           "mix_experts",
           [](Program& program, InArray x, const HeldBank& held, Array<const int32_t, 2> experts,
-             InArray weights, float scale, OutArray out) {
+             InArray weights, int first_choice, int choices, float scale, OutArray out) {
+            require(first_choice >= 0 && choices >= 0 && weights.shape(1) == experts.shape(1) &&
+                        size_t(first_choice) + choices <= experts.shape(1),
+                    "a mixture's choices must lie within its routing");
             program.ops.emplace_back([=, bank = &held.bank](Processor& cpu) {
-              mix_experts(cpu, rows(x), *bank, rows(experts), rows(weights), scale, rows(out));
+              mix_experts(cpu, rows(x), *bank, rows(experts).columns(first_choice, choices),
+                          rows(weights).columns(first_choice, choices), scale, rows(out));
             });
           },
-          "x"_array, "bank"_a, "experts"_array, "weights"_array, "scale"_a, "out"_array,
-          nb::keep_alive<1, 3>())
+          "x"_array, "bank"_a, "experts"_array, "weights"_array, "first_choice"_a, "choices"_a,
+          "scale"_a, "out"_array, nb::keep_alive<1, 3>())
+      .def(
+          "add",
+          [](Program& program, InArray x, OutArray out) {
+            program.ops.emplace_back([=](Processor& cpu) { add(cpu, rows(x), rows(out)); });
+          },
+          "x"_array, "out"_array)
       .def(
           "clear",
           [](Program& program, OutArray out) {

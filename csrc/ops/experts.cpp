@@ -1,5 +1,4 @@
-// Routing, and the fused mixture of experts.
-#include <cmath>
+// The fused mixture of experts.
 #include <numeric>
 
 #include "csrc/ops/products.h"
@@ -18,19 +17,22 @@ struct Slots {
 
   Slots(const ExpertBank& bank, Rows<const int32_t> experts, Input weights)
       : expert_starts(bank.size() + 1) {
-    const std::span choices(experts.data, size_t(experts.count) * experts.width);
-    for (const int expert : choices) {
-      if (const int place = bank.place_of(expert); place >= 0) ++expert_starts[place];
+    for (int row = 0; row < experts.count; ++row) {
+      for (const int expert : std::span(experts[row], experts.width)) {
+        if (const int place = bank.place_of(expert); place >= 0) ++expert_starts[place];
+      }
     }
     std::partial_sum(expert_starts.begin(), expert_starts.end(), expert_starts.begin());
     token.resize(expert_starts.back());
     weight.resize(expert_starts.back());
-    for (size_t choice = choices.size(); choice-- > 0;) {
-      const int place = bank.place_of(choices[choice]);
-      if (place < 0) continue;
-      const int slot = --expert_starts[place];
-      token[slot] = static_cast<int>(choice / experts.width);
-      weight[slot] = weights.data[choice];
+    for (int row = experts.count; row-- > 0;) {
+      for (int choice = experts.width; choice-- > 0;) {
+        const int place = bank.place_of(experts[row][choice]);
+        if (place < 0) continue;
+        const int slot = --expert_starts[place];
+        token[slot] = row;
+        weight[slot] = weights[row][choice];
+      }
     }
   }
 };
@@ -87,30 +89,6 @@ ExpertBank::ExpertBank(int layer_size, std::span<const int> ids, std::vector<Exp
 int ExpertBank::place_of(int id) const {
   require(id >= -1 && id < std::ssize(places_), "a token is routed to no known expert");
   return id < 0 ? -1 : places_[id];
-}
-
-void route(Processor& cpu, Input logits, bool normalise, Rows<int32_t> experts, Output weights) {
-  const int top_k = experts.width;
-  require(experts.count == logits.count && weights.is(logits.count, top_k) && top_k >= 1 &&
-              top_k <= logits.width,
-          "a routing must have a row for each token, and at most a column for each expert");
-  cpu.each_row(logits.count, 8 * logits.width, [&](int token) {
-    const float* scores = logits[token];
-    int32_t* best = experts[token];
-    for (int expert = 0; expert < logits.width; ++expert) {
-      int place = std::min(expert, top_k);
-      for (; place > 0 && scores[expert] > scores[best[place - 1]]; --place) {
-        if (place < top_k) best[place] = best[place - 1];
-      }
-      if (place < top_k) best[place] = expert;
-    }
-    const auto share = [&](int expert) { return std::exp(scores[expert] - scores[best[0]]); };
-    float total = 0;
-    for (int i = 0; i < (normalise ? top_k : logits.width); ++i) {
-      total += share(normalise ? best[i] : i);
-    }
-    for (int i = 0; i < top_k; ++i) weights[token][i] = share(best[i]) / total;
-  });
 }
 
 void mix_experts(Processor& cpu, Input x, const ExpertBank& bank, Rows<const int32_t> experts,

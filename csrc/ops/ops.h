@@ -15,15 +15,18 @@ inline void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
 }
 
-// A contiguous two-dimensional array.
+// A two-dimensional array.
 template <class T>
 struct Rows {
   T* data;
   int count;
   int width;
+  int stride = width;
 
-  T* operator[](int row) const { return data + size_t(row) * width; }
-  operator Rows<const T>() const { return {data, count, width}; }
+  T* operator[](int row) const { return data + size_t(row) * stride; }
+  operator Rows<const T>() const { return {data, count, width, stride}; }
+  Rows rows(int first, int size) const { return {(*this)[first], size, width, stride}; }
+  Rows columns(int first, int size) const { return {data + first, count, size, stride}; }
   bool is(int rows, int columns) const { return count == rows && width == columns; }
 };
 using Input = Rows<const float>;
@@ -56,6 +59,13 @@ struct Heads {
   float eps;
 };
 
+struct Gating {
+  bool normalise;
+  bool sigmoid = false;
+  Vector bias{};  // empty for none
+  int groups = 1, kept_groups = 1, group_leaders = 1;
+};
+
 struct Batch {
   std::span<const int32_t> index, sequence;
   Rows<const int32_t> page_table;
@@ -64,13 +74,14 @@ struct Batch {
 
 void dequantise_rows(Processor&, const Matrix&, std::span<const int32_t> rows, float scale, Output);
 void take_rows(Input x, std::span<const int32_t> rows, Output);
+void add(Processor&, Input x, Output);
 void rms_norm(Processor&, Input x, Vector weight, float eps, Output);
 void linear(Processor&, Input x, std::span<const Matrix> weights, Vector bias, float scale,
             bool accumulate, Output);
 void gated(Processor&, Input x, const Matrix& gate, const Matrix& up, Output);
 // `kv` has a row for each page.
 void attention(Processor&, Output qkv, const Heads&, Rows<Half> kv, const Batch&, Output);
-void route(Processor&, Input logits, bool normalise, Rows<int32_t> experts, Output weights);
+void route(Processor&, Input logits, const Gating&, Rows<int32_t> experts, Output weights);
 // Experts that the bank lacks are skipped.
 void mix_experts(Processor&, Input x, const ExpertBank&, Rows<const int32_t> experts, Input weights,
                  float scale, Output);

@@ -25,11 +25,18 @@ void take_rows(Input x, std::span<const int32_t> rows, Output out) {
   for (int i = 0; i < out.count; ++i) std::copy_n(x[rows[i]], x.width, out[i]);
 }
 
+void add(Processor& cpu, Input x, Output out) {
+  require(out.is(x.count, x.width), "a sum's two sides must have the same shape");
+  cpu.each_row(x.count, x.width,
+               [&](int row) { cpu.kernels.scale_into(x[row], 1, true, x.width, out[row]); });
+}
+
 void rms_norm(Processor& cpu, Input x, Vector weight, float eps, Output out) {
-  require(out.is(x.count, x.width) && std::ssize(weight) == x.width && x.width % kGroup == 0,
+  require(out.is(x.count, static_cast<int>(weight.size())) && out.width <= x.width &&
+              out.width % kGroup == 0,
           "a norm's widths must match, and be a multiple of 32");
   cpu.each_row(x.count, x.width, [&](int row) {
-    cpu.kernels.rms_norm(x[row], weight.data(), eps, x.width, out[row]);
+    cpu.kernels.rms_norm(x[row], weight.data(), eps, out.width, out[row]);
   });
 }
 

@@ -10,7 +10,17 @@ from engine.errors import EngineError
 from engine.formats import codebook
 from engine.kernels.exchange import Exchange
 from engine.kernels.mapped_files import MappedFiles
-from engine.kernels.ops import PAGE_TOKENS, Batch, ExpertShare, ExpertWeights, Heads, Routing
+from engine.kernels.ops import (
+    NO_DEFERRAL,
+    PAGE_TOKENS,
+    Batch,
+    Deferral,
+    ExpertShare,
+    ExpertWeights,
+    Gating,
+    Heads,
+    Routing,
+)
 from engine.native import native
 from engine.weights import StoredTensor
 
@@ -113,6 +123,7 @@ class CpuOps:
     # Working memory
 
     def buffer(self, name: str, tokens: int, width: int, dtype: str = "float32") -> np.ndarray:
+        dtype = "float32" if dtype == "narrow" else dtype
         key = name, width, dtype
         if key not in self._buffers:
             self._buffers[key] = self.allocate((self._step_tokens, width), dtype)
@@ -176,8 +187,18 @@ class CpuOps:
             out,
         )
 
-    def route(self, logits: np.ndarray, normalise: bool, out: Routing) -> None:
-        self._program.route(logits, normalise, out.experts, out.weights)
+    def route(self, logits: np.ndarray, gating: Gating, out: Routing) -> None:
+        self._program.route(
+            logits,
+            gating.normalise,
+            gating.sigmoid,
+            gating.bias,
+            gating.groups,
+            gating.kept_groups,
+            gating.group_leaders,
+            out.experts,
+            out.weights,
+        )
 
     def mix_experts(
         self,
@@ -186,8 +207,26 @@ class CpuOps:
         routing: Routing,
         scale: float,
         out: np.ndarray,
+        *,
+        meanwhile: Callable[[], None] | None = None,
+        deferral: Deferral = NO_DEFERRAL,
     ) -> None:
-        self._program.mix_experts(x, bank, routing.experts, routing.weights, scale, out)
+        def mix(first: int, count: int, sums: np.ndarray) -> None:
+            self._program.mix_experts(
+                x, bank, routing.experts, routing.weights, first, count, scale, sums
+            )
+
+        # Nothing is awaited here, so deferring only gives the same result as on a GPU.
+        prompt = routing.experts.shape[1] - deferral.choices
+        mix(0, prompt, out)
+        if deferral.collects:
+            self._program.add(self.buffer("deferred_experts", *out.shape), out)
+        if deferral.choices:
+            deferred = self.buffer("deferred_experts", *out.shape)
+            self.clear(deferred)
+            mix(prompt, deferral.choices, deferred)
+        if meanwhile:
+            meanwhile()
 
     def clear(self, out: np.ndarray) -> None:
         self._program.clear(out)

@@ -12,7 +12,7 @@ from engine.errors import EngineError
 from engine.formats import FORMATS
 from engine.kernels import reference
 from engine.kernels.cpu import CpuOps, best_instruction_set
-from engine.kernels.ops import ExpertShare, ExpertWeights, Routing
+from engine.kernels.ops import ExpertShare, ExpertWeights, Gating, Routing
 from engine.native import native
 from engine.weights import StoredTensor
 
@@ -94,7 +94,7 @@ def test_threads_and_large_pages_change_no_bit(tmp_path, tokens):
     ]
     weights = ExpertWeights(*(stored.unstack() for stored, _ in tensors))
     x = rng.standard_normal((tokens, 256), np.float32)
-    routing = Routing(*reference.route(rng.standard_normal((tokens, 6)), 4, True))
+    routing = Routing(*reference.route(rng.standard_normal((tokens, 6)), 4, Gating(True)))
 
     def mix(ops):
         bank, out = ops.expert_bank(weights, 4, ExpertShare(range(6))), np.zeros_like(x)

@@ -124,7 +124,7 @@ TEST_CASE("routing and experts") {
       Values x = in.values(tokens * 64), logits = in.values(tokens * 4), weights(tokens * 2),
              out(tokens * 64);
       std::vector<int32_t> experts(tokens * 2);
-      route(in.cpu, {logits.data(), tokens, 4}, true, {experts.data(), tokens, 2},
+      route(in.cpu, {logits.data(), tokens, 4}, {true}, {experts.data(), tokens, 2},
             {weights.data(), tokens, 2});
       mix_experts(in.cpu, {x.data(), tokens, 64}, bank, {experts.data(), tokens, 2},
                   {weights.data(), tokens, 2}, 1, {out.data(), tokens, 64});
