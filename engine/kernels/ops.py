@@ -43,8 +43,9 @@ class Batch:
     page_table: Buffer
     # float32 [tokens, rotated]: a cosine for each rotated pair, then a sine for each.
     rotation: Buffer
-    # Each sequence's rows. A recorded step must not depend on these.
+    # Each sequence's rows, and its length after the step. A recorded step must not depend on these.
     spans: Sequence[range]
+    lengths: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,8 @@ class Ops(Protocol):
     # Working memory. A name and width give the same address at every call, for any number of
     # tokens up to the back end's step size.
 
-    def buffer(self, name: str, tokens: int, width: int, dtype: str = "float32") -> Buffer: ...
+    def buffer(self, name: str, tokens: int, width: int, dtype: str = "float32") -> Buffer:
+        """A "narrow" one may be float16: `linear` writes it, and attention or a norm reads it."""
 
     def operand(self, name: str, tokens: int, width: int) -> Operand: ...
 

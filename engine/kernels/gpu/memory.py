@@ -70,9 +70,13 @@ class Workspace:
             self._arrays[key] = self._arena.allocate(shape, dtype)
         return self._arrays[key]
 
+    scratch = array
+
     def buffer(self, name: str, tokens: int, width: int, dtype: str = "float32") -> torch.Tensor:
         if tokens > self._step_tokens:
             raise ValueError(f"{tokens} tokens do not fit a step of {self._step_tokens}")
+        if dtype == "narrow":
+            dtype = "float16" if tokens > SMALL_STEP else "float32"
         return self.array(name, (self._step_tokens, width), dtype)[:tokens]
 
     def small_buffer(
