@@ -35,6 +35,10 @@ class AmxTiles(NamedTuple):
     # The file and offset of each part's levels, then those of its scales.
     parts: tuple[tuple[Path, int, Path, int], ...]
 
+    @property
+    def format(self) -> Format:
+        return FORMATS["Q4_128" if self.bits == 4 else "Q8_0"]
+
 
 class Recoded(NamedTuple):
     """Another tensor's weights, rounded to this one's format."""
@@ -125,8 +129,9 @@ class StoredTensor:
     def derive(self, recipe: Recipe, shape: tuple[int, ...], format: Format) -> "StoredTensor":
         return StoredTensor(self.name, self.path, 0, shape, format, None, recipe)
 
-    def recoded(self, format: Format) -> "StoredTensor":
-        return self.derive(Recoded(self), self.shape, format)
+    def recoded(self, format: Format, shape: tuple[int, ...] | None = None) -> "StoredTensor":
+        """`shape` may leave out the last columns."""
+        return self.derive(Recoded(self), shape or self.shape, format)
 
     def head_rows(self, heads: int, start: int, stop: int) -> "StoredTensor":
         """Those rows of each of a matrix's heads: [heads * (stop - start), columns]."""

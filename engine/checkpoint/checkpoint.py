@@ -7,8 +7,17 @@ from pathlib import Path
 from engine.checkpoint.fields import Fields
 from engine.checkpoint.shards import listing
 from engine.errors import EngineError
-from engine.formats import FORMATS, Format
+from engine.formats import FORMATS, OWN_FORMATS, Format
 from engine.weights import StoredTensor
+
+# How a tensor's name ends where a type that no kernel decodes is part of a layout that loads.
+_RAW_ENDINGS = {
+    "F8_E4M3": ("",),
+    "F8_E8M0": ("_scale", "_scale_inv"),
+    "I8": tuple(f".numa.{part}.weight" for part in range(64)),
+    "I32": ("_packed", "_shape"),
+    "I64": ("_shape",),
+}
 
 
 @dataclass(frozen=True)
@@ -63,11 +72,14 @@ class Checkpoint:
 def check_formats(model: Path | str, tensors: Iterable[StoredTensor]) -> None:
     examples: dict[str, StoredTensor] = {}
     for tensor in tensors:
-        if tensor.format.name not in FORMATS:
-            examples.setdefault(tensor.format.name, tensor)
+        kind = tensor.format.name
+        if kind not in FORMATS and not tensor.name.endswith(_RAW_ENDINGS.get(kind, ())):
+            examples.setdefault(kind, tensor)
     if examples:
         found = [f"{kind} (tensor {tensor.name!r})" for kind, tensor in examples.items()]
+        known = [name for name in FORMATS if name not in OWN_FORMATS]
         raise EngineError(
             f"{model} holds types that are not supported: {listing(found, 8)}. "
-            f"Use a version of the model made of {', '.join(FORMATS)}, such as a Q4_K_M GGUF."
+            f"Use a version of the model made of {', '.join(known)}, such as a Q4_K_M GGUF, "
+            "or one in FP8 or compressed-tensors' symmetric INT4."
         )

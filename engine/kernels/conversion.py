@@ -36,6 +36,12 @@ def fill(matrix: StoredTensor, out: np.ndarray) -> None:
             assert_never(recipe)
 
 
+def read_bytes(matrix: StoredTensor) -> np.ndarray:
+    out = np.empty((matrix.shape[0], matrix.format.size(matrix.shape[1])), np.uint8)
+    fill(matrix, out)
+    return out
+
+
 def read_floats(matrix: StoredTensor) -> np.ndarray:
     out = np.empty(matrix.shape, np.float32)
     _recode(matrix, _F32.name, out.view(np.uint8))
@@ -72,12 +78,6 @@ def _copy(matrix: StoredTensor, out: np.ndarray) -> None:
         out[:] = whole_rows[:, : out.shape[1]]
 
 
-def _bytes(matrix: StoredTensor) -> np.ndarray:
-    out = np.empty((matrix.shape[0], matrix.format.size(matrix.shape[1])), np.uint8)
-    fill(matrix, out)
-    return out
-
-
 def _window(tensor: StoredTensor, rows: range, columns: range) -> StoredTensor:
     return tensor.as_matrix().rows(rows.start, rows.stop).columns(columns.start, columns.stop)
 
@@ -108,7 +108,7 @@ def _recode(source: StoredTensor, format: str, out: np.ndarray) -> None:
         data = np.ascontiguousarray(read_floats(whole)[:, lead : lead + columns]).view(np.uint8)
         kind = _F32
     else:
-        data, kind = _bytes(source), source.format
+        data, kind = read_bytes(source), source.format
     _check(source, native.recode(kind.name, codebook(kind), data, columns, format, out))
 
 
@@ -116,7 +116,12 @@ def _block_scales(
     scales: StoredTensor, rows: np.ndarray, columns: range, block: int, columns_per_scale: int
 ) -> np.ndarray:
     """A float32 for each block of the columns, from each of those rows of the scales."""
-    table = read_floats(scales.as_matrix().rows(int(rows[0]), int(rows[-1]) + 1))
+    scales = scales.as_matrix().rows(int(rows[0]), int(rows[-1]) + 1)
+    if scales.format.name == "F8_E8M0":
+        exponents = read_bytes(scales).astype(np.uint32)
+        table = np.maximum(exponents << 23, 1 << 22).view(np.float32)
+    else:
+        table = read_floats(scales)
     starts = np.arange(columns.start, columns.stop, block)
     return table.take(starts // columns_per_scale, axis=1).take(rows - rows[0], axis=0)
 
@@ -128,7 +133,7 @@ def _scaled_floats(recipe: ScaledFloats, rows: range, columns: range, out: np.nd
     )
     # The last block of a row may be partial.
     present = range(columns.start, min(columns.stop, recipe.values.shape[-1]))
-    return native.join_floats(_bytes(_window(recipe.values, rows, present)), scales, out)
+    return native.join_floats(read_bytes(_window(recipe.values, rows, present)), scales, out)
 
 
 def _packed_nibbles(
@@ -138,11 +143,11 @@ def _packed_nibbles(
     block = FORMATS[format].block_weights
     scales = _block_scales(recipe.scales, np.arange(rows.start, rows.stop), columns, block, group)
     words = _window(recipe.values, rows, range(columns.start // 8, columns.stop // 8))
-    return native.join_nibbles(_bytes(words), scales, out)
+    return native.join_nibbles(read_bytes(words), scales, out)
 
 
 def _amx_tiles(recipe: AmxTiles, rows: range, columns: range, out: np.ndarray) -> bool:
-    format = FORMATS["Q4_128" if recipe.bits == 4 else "Q8_0"]
+    format = recipe.format
     band = native.amx_band_rows(recipe.bits)
     row_bytes = recipe.part_columns * recipe.bits // 8
     in_range = True
@@ -176,7 +181,7 @@ def _head_rows(recipe: HeadRows, rows: range, columns: range, out: np.ndarray) -
             continue
         part = source.rows(first + columns.start, first + columns.stop)
         if source.format.block_weights == 1:
-            weights = _bytes(part).view(f"u{source.format.block_bytes}")
+            weights = read_bytes(part).view(f"u{source.format.block_bytes}")
         else:
             weights = read_floats(part).astype(np.float16)
         out[out_rows].view(weights.dtype)[:] = weights[:, wanted.start : wanted.stop].T

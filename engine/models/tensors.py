@@ -4,7 +4,10 @@ from engine.checkpoint import Checkpoint
 from engine.checkpoint.checkpoint import check_formats
 from engine.checkpoint.shards import listing
 from engine.errors import EngineError
+from engine.formats import FORMATS, Format
 from engine.kernels.ops import ExpertWeights
+from engine.models.amx_experts import ANOTHER_MODEL, BACKWARD_MARK, PART_MARK, AmxExperts
+from engine.models.scaled_tensors import PACKED, ScaledTensors
 from engine.models.tensor_names import SAVED_AS
 from engine.weights import StoredTensor
 
@@ -12,6 +15,11 @@ INPUT_MULTIPLE = 32
 
 # Old checkpoints saved this, though it follows from the configuration.
 _DERIVED = ".rotary_emb.inv_freq"
+# --quantize spares routers, where a small error changes the choice of experts, and the embedding,
+# of which a token reads one row.
+_NEVER_QUANTISED = ("ffn_gate_inp.weight", "token_embd.weight")
+# Four bits in the head cost much accuracy, and save little of a large model.
+_HEAD_FORMAT = FORMATS["Q8_0"]
 
 
 class Tensors:
@@ -20,24 +28,31 @@ class Tensors:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._stored = checkpoint.tensors
-        self._unused = {name for name in self._stored if not name.endswith(_DERIVED)}
+        self._unused = {
+            name
+            for name in self._stored
+            if not name.endswith(_DERIVED) and BACKWARD_MARK not in name
+        }
         used = (tensor for name, tensor in self._stored.items() if name in self._unused)
         check_formats(checkpoint.path, used)
+        self._scaled = ScaledTensors(checkpoint)
+        self._amx = AmxExperts(checkpoint, self._unused)
 
     def has(self, role: str, layer: int | None = None) -> bool:
-        return any(name in self._stored for name in self._names(role, layer))
+        return self._find(self._names(role, layer)) is not None
 
     def take(
         self, role: str, layer: int | None, shape: tuple[int | None, ...], expert: int = 0
     ) -> StoredTensor:
         """None in `shape` stands for any size."""
         names = self._names(role, layer, expert)
-        tensor = next((self._stored[name] for name in names if name in self._stored), None)
+        tensor = self._find(names)
         if tensor is None:
             raise EngineError(
                 f"{self._checkpoint.path} lacks the tensor {' or '.join(names)}. "
                 "Download or convert the model again."
             )
+        tensor = self._join(tensor)
         if len(tensor.shape) != len(shape) or not all(
             size > 0 and wanted in (None, size)
             for size, wanted in zip(tensor.shape, shape, strict=True)
@@ -52,10 +67,19 @@ class Tensors:
                 f"{tensor.path}: tensor {tensor.name} has rows of {tensor.shape[-1]} weights, "
                 f"and the kernels need a multiple of {INPUT_MULTIPLE}. Use another model."
             )
-        self._unused.discard(tensor.name)
-        return tensor
+        if role == "output.weight":
+            return self.as_head(tensor)
+        if len(shape) == 1 or role in _NEVER_QUANTISED:
+            return tensor
+        return _quantised(tensor, self._checkpoint.quantize)
+
+    def as_head(self, matrix: StoredTensor) -> StoredTensor:
+        """The matrix that gives the logits, which may be the embedding."""
+        return _quantised(matrix, self._checkpoint.quantize and _HEAD_FORMAT)
 
     def experts(self, layer: int, count: int, width: int, hidden: int) -> ExpertWeights:
+        if self._amx.present:
+            return self._amx.layer(layer, count, width, hidden)
         fused = "ffn_gate_up_exps.weight"
         if self.has(fused, layer):
             both = self.take(fused, layer, (count, 2 * width, hidden)).unstack()
@@ -68,9 +92,14 @@ class Tensors:
 
     def ignore(self, *prefixes: str) -> None:
         """Let tensors whose names start so go unused."""
-        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
+        self._unused -= {name for name in self._unused if name.startswith(prefixes)}
 
     def check_all_used(self) -> None:
+        if surplus := [name for name in self._unused if PART_MARK in name]:
+            raise EngineError(
+                f"{self._stored[min(surplus)].path} has experts for which this model has no "
+                f"place, such as {min(surplus)}. {ANOTHER_MODEL}"
+            )
         if self._unused:
             raise EngineError(
                 f"{self._checkpoint.path} has tensors for which Windlass's "
@@ -78,6 +107,23 @@ class Tensors:
                 f"{listing([repr(name) for name in sorted(self._unused)])}. Leaving them out would "
                 "change the output. Use a standard variant of the model, with its own settings."
             )
+
+    def _find(self, names: list[str]) -> StoredTensor | None:
+        for name in names:
+            if tensor := self._stored.get(name) or self._stored.get(name + PACKED):
+                return tensor
+        return None
+
+    def _join(self, tensor: StoredTensor) -> StoredTensor:
+        """With its scales, if it has any."""
+        if tensor.name.endswith(PACKED):
+            tensor, used = self._scaled.nibbles(tensor)
+        elif tensor.format.name == "F8_E4M3":
+            tensor, used = self._scaled.floats(tensor)
+        else:
+            used = (tensor.name,)
+        self._unused.difference_update(used)
+        return tensor
 
     def _projection(
         self, role: str, layer: int, count: int, shape: tuple[int, int]
@@ -105,6 +151,12 @@ class Tensors:
         stems = [prefix + name.format(e=expert) for name in SAVED_AS.get(stem, ())]
         # Stacked experts are bare parameters in transformers 5.
         return [f"{name}.{kind}" for name in stems] + (stems if stem.endswith("_exps") else [])
+
+
+def _quantised(matrix: StoredTensor, format: Format | None) -> StoredTensor:
+    if format is None or matrix.format.quantised or matrix.shape[-1] % format.block_weights:
+        return matrix
+    return matrix.recoded(format)
 
 
 def _shape_text(shape: tuple[int | None, ...]) -> str:
