@@ -1,31 +1,114 @@
-"""Checks a chat's messages, since a template leaves out in silence what it does not expect."""
+"""Checks messages and tools, since a template leaves out in silence what it does not expect."""
 
+import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from engine.errors import EngineError
+from engine.errors import RequestError
+
+Message = dict[str, Any]
+Tool = dict[str, Any]
+
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 
 
-def plain_messages(messages: Iterable[object]) -> list[Mapping[str, Any]]:
-    """Content that comes as a list of text parts is joined."""
-    plain = [_plain(number, message) for number, message in enumerate(messages, 1)]
+def plain_messages(messages: Iterable[object]) -> list[Message]:
+    """Each has text as its content, and mappings as its calls' arguments."""
+    plain = [_plain_message(index, message) for index, message in enumerate(messages)]
     if not plain:
-        raise EngineError("There are no messages. Give at least one.")
+        raise RequestError("messages", "There are no messages. Give at least one.")
     return plain
 
 
-def _plain(number: int, message: object) -> Mapping[str, Any]:
-    if isinstance(message, Mapping) and isinstance(message.get("role"), str):
-        content = message.get("content")
-        if isinstance(content, str) or (content is None and message.get("tool_calls")):
-            return message
-        if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
-            return {**message, "content": "\n".join(part["text"] for part in content)}
-    raise EngineError(
-        f'Message {number} needs a "role", and text as its "content". '
-        'Give a list such as [{"role": "user", "content": "Hello"}].'
-    )
+def plain_tools(tools: Iterable[object]) -> list[Tool]:
+    """Each is `{"type": "function", "function": ...}`, though the function alone may be given."""
+    plain: dict[str, Tool] = {}
+    for index, tool in enumerate(tools):
+        field = f"tools[{index}]"
+        function = _function(field, tool)
+        name = function["name"]
+        if not _TOOL_NAME.fullmatch(name):
+            raise _expected(f"{field}.name", "up to 256 letters, digits and characters of _-.:/")
+        if name in plain:
+            raise RequestError(f"{field}.name", f"Two tools are named {name}. Rename one.")
+        if not isinstance(function.get("description", ""), str):
+            raise _expected(f"{field}.description", "text")
+        if not isinstance(function.get("parameters", {}), Mapping):
+            raise _expected(f"{field}.parameters", "a JSON schema")
+        plain[name] = {"type": "function", "function": function}
+    return list(plain.values())
+
+
+def _plain_message(index: int, message: object) -> Message:
+    field = f"messages[{index}]"
+    has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+    plain = _without_nulls(message) if isinstance(message, Mapping) and has_role else {}
+    if plain.get("role") == "developer":
+        plain["role"] = "system"
+    reasoning = plain.pop("reasoning_content", None) or plain.pop("reasoning", None)
+    if reasoning:
+        if not isinstance(reasoning, str):
+            raise _expected(f"{field}.reasoning_content", "text")
+        plain["reasoning_content"] = reasoning
+    if calls := plain.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise _expected(f"{field}.tool_calls", "a list")
+        plain["tool_calls"] = [
+            _plain_call(f"{field}.tool_calls[{number}]", call) for number, call in enumerate(calls)
+        ]
+    if not isinstance(plain.get("tool_call_id", ""), str):
+        raise _expected(f"{field}.tool_call_id", "text")
+
+    content = plain.get("content", "" if plain.get("role") in ("assistant", "tool") else None)
+    if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise RequestError(
+            f"{field}.{'content' if has_role else 'role'}",
+            f'Message {index + 1} needs a "role", and text as its "content". '
+            'Give a list such as [{"role": "user", "content": "Hello"}].',
+        )
+    return plain | {"content": content}
+
+
+def _plain_call(field: str, call: Any) -> dict[str, Any]:
+    function = _function(field, call)
+    id = call.get("id") or ""
+    if not isinstance(id, str):
+        raise _expected(f"{field}.id", "text")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = _parse_arguments(arguments)
+    if not isinstance(arguments, Mapping):
+        raise _expected(f"{field}.arguments", "a JSON object, or its text")
+    function = {"name": function["name"], "arguments": arguments}
+    return {"id": id, "type": "function", "function": function}
+
+
+def _parse_arguments(text: str) -> Mapping[str, Any]:
+    """A call that the model spoiled or left unfinished comes back, and must not end the chat."""
+    try:
+        parsed = json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        parsed = None
+    return parsed if isinstance(parsed, Mapping) else {"invalid_arguments": text}
+
+
+def _function(field: str, entry: object) -> dict[str, Any]:
+    function = entry.get("function", entry) if isinstance(entry, Mapping) else None
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise _expected(field, 'like {"type": "function", "function": {"name": ...}}')
+    return _without_nulls(function)
+
+
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def _is_text_part(part: object) -> bool:
     return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+
+
+def _expected(field: str, what: str) -> RequestError:
+    return RequestError(field, f"{field} must be {what}.")

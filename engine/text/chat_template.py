@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 from engine.checkpoint import Checkpoint
 from engine.checkpoint.fields import Fields
 from engine.checkpoint.files import parse_fields, read_text
-from engine.errors import EngineError
+from engine.errors import EngineError, RequestError
 from engine.text.from_folder import TOKENIZER_CONFIG
 from engine.text.sandbox import OverLimit, Sandbox
 from engine.text.tokenizer import Tokenizer
@@ -48,7 +48,7 @@ class ChatTemplate:
             raise EngineError(f"{self._name} is nested too deeply. {_REMEDY}") from None
 
     def render(
-        self, messages: Messages, *, add_generation_prompt: bool = True, **variables: Any
+        self, messages: Messages, /, *, add_generation_prompt: bool = True, **variables: Any
     ) -> str:
         defaults = {"tools": None, "documents": None, **self._tokenizer.named_tokens}
         chat = {"messages": messages, "add_generation_prompt": add_generation_prompt}
@@ -64,14 +64,20 @@ class ChatTemplate:
                 "Check the messages, or give another template with --chat-template."
             ) from None
 
+    def literal(self, value: Any) -> Any:
+        """A copy whose strings stay text when they are encoded."""
+        try:
+            return self._literal(value)
+        except RecursionError:
+            raise RequestError(
+                "messages", "The messages are nested too deeply. Flatten them."
+            ) from None
+
     def encode(
         self, messages: Messages, *, add_generation_prompt: bool = True, **variables: Any
     ) -> list[int]:
         """The prompt's tokens. Only the template can write control tokens: messages stay text."""
-        try:
-            messages, variables = self._literal(messages), self._literal(variables)
-        except RecursionError:
-            raise EngineError("The messages are nested too deeply. Flatten them.") from None
+        messages, variables = self.literal((messages, variables))
         text = self.render(messages, add_generation_prompt=add_generation_prompt, **variables)
         return self._tokenizer.encode(text)
 
