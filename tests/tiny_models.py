@@ -23,8 +23,51 @@ _GRANITE = {
     "tie_word_embeddings": True,
 }
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+# The published models' settings, at small sizes and with a short original context.
+_LATENT = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "n_shared_experts": 1,
+    "n_group": 4,
+    "topk_group": 2,
+}
+_STRETCH = {"type": "yarn", "factor": 64.0, "original_max_position_embeddings": 32}
+_V2 = _LATENT | {
+    "n_shared_experts": 2,
+    "scoring_func": "softmax",
+    "topk_method": "group_limited_greedy",
+    "norm_topk_prob": False,
+    "routed_scaling_factor": 4.0,
+    "rope_scaling": _STRETCH | {"mscale": 0.707, "mscale_all_dim": 0.707},
+}
+_V3 = _LATENT | {
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "rope_scaling": _STRETCH | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
+_K2 = _V3 | {
+    "n_routed_experts": 12,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.827,
+    "rope_scaling": _V3["rope_scaling"] | {"beta_fast": 1.0, "beta_slow": 1.0},
+}
 # GGUF's architecture, transformers' class, and what the family adds to config.json.
 _FAMILIES = {
+    "deepseek_v2": ("deepseek2", "DeepseekV2", _V2),
+    "deepseek_v3": ("deepseek2", "DeepseekV3", _V3),
+    "kimi_k2": ("deepseek2", "DeepseekV3", _K2),
     "granite": ("granite", "Granite", _GRANITE),
     "granitemoe": ("granitemoe", "GraniteMoe", _GRANITE | _EXPERTS),
     "llama": ("llama", "Llama", {}),
@@ -68,6 +111,8 @@ class TinyModel:
     config: dict
     weights: dict  # float32 arrays, named as in checkpoints on the hub
     template: str | None = TEMPLATE
+    # GGUF's tensors for latent attention. Early converters wrote only kv_b.
+    latent_layout: tuple = ("k_b", "v_b")
 
     def write_safetensors(self, folder, dtype="F32", shards=1):
         folder = Path(folder)
@@ -131,8 +176,12 @@ class TinyModel:
         if "head_dim" in config:
             own["attention.value_length"] = config["head_dim"]
         rope = config.get("rope_scaling") or {}
-        if rope.get("rope_type") in ("linear", "yarn"):
-            own |= {f"rope.scaling.{_GGUF_ROPE_KEYS[name]}": v for name, v in rope.items()}
+        if rope.get("rope_type", rope.get("type")) in ("linear", "yarn"):
+            own |= {
+                f"rope.scaling.{key}": rope[n] for n, key in _GGUF_ROPE_KEYS.items() if n in rope
+            }
+        if architecture == "deepseek2":
+            own |= self._latent_metadata()
         padding = range(len(TOKENS), config["vocab_size"])
         return {f"{architecture}.{key}": value for key, value in own.items()} | {
             "general.architecture": architecture,
@@ -147,10 +196,35 @@ class TinyModel:
             "tokenizer.chat_template": self.template,
         }
 
+    def _latent_metadata(self):
+        config = self.config
+        latent, rotated = config["kv_lora_rank"], config["qk_rope_head_dim"]
+        key, value = config["qk_nope_head_dim"] + rotated, config["v_head_dim"]
+        own = {"attention.key_length": key, "attention.value_length": value}
+        if "k_b" in self.latent_layout:
+            own = {f"{name}_mla": size for name, size in own.items()} | {
+                "attention.key_length": latent + rotated,
+                "attention.value_length": latent,
+                "attention.head_count_kv": 1,
+            }
+        if weight := (config.get("rope_scaling") or {}).get("mscale_all_dim"):
+            own["rope.scaling.yarn_log_multiplier"] = weight / 10
+        return own | {
+            "expert_gating_func": 2 if config["scoring_func"] == "sigmoid" else 1,
+            "expert_weights_norm": config["norm_topk_prob"] or None,
+        }
+
+    def _latent_tensors(self, both):
+        heads = both.reshape(self.config["num_attention_heads"], -1, both.shape[1])
+        keys, values = np.split(heads, [self.config["qk_nope_head_dim"]], axis=1)
+        layouts = {"kv_b": both, "k_b": keys.transpose(0, 2, 1), "v_b": values}
+        return {role: np.ascontiguousarray(layouts[role]) for role in self.latent_layout}
+
     def gguf_tensors(self):
         """The weights as llama.cpp's converter names and arranges them."""
         config = self.config
         size = _head_size(config)
+        reorders = _FAMILIES[config["model_type"]][0].startswith(("llama", "granite"))
         tensors, experts = {}, {}
         for name, values in self.weights.items():
             layer, stem, kind = re.fullmatch(
@@ -160,11 +234,16 @@ class TinyModel:
             if match := re.search(r"experts\.\d+\.(\w+)", stem):
                 role = {"w1": "gate", "w3": "up", "w2": "down"}.get(match[1], match[1][:-5])
                 experts.setdefault(f"{prefix}ffn_{role}_exps.weight", []).append(values)
+            elif stem.endswith("kv_b_proj"):
+                for role, part in self._latent_tensors(values).items():
+                    tensors[f"{prefix}attn_{role}.weight"] = part
+            elif kind == "e_score_correction_bias":
+                tensors[f"{prefix}exp_probs_b.bias"] = values
             elif stem.endswith("input_linear"):
                 for role, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
                     tensors[f"{prefix}ffn_{role}_exps.weight"] = np.ascontiguousarray(half)
             else:
-                if stem.endswith(("q_proj", "k_proj")) and "qwen" not in config["model_type"]:
+                if stem.endswith(("q_proj", "k_proj")) and reorders:
                     halves = np.arange(len(values)).reshape(-1, 2, size // 2)
                     values = values[halves.transpose(0, 2, 1).ravel()]
                 tensors[f"{prefix}{_GGUF_NAMES[stem]}.{kind}"] = values
@@ -208,6 +287,8 @@ def tiny_model(family="granitemoe", seed=0, *, talkative=False, **settings):
     for name, shape in _shapes(config):
         if "norm" in name:
             values = rng.uniform(0.5, 1.5, shape)
+        elif name.endswith("correction_bias"):
+            values = rng.normal(0, 0.1, shape)
         elif name.endswith("bias"):
             values = rng.normal(0, 0.3, shape)
         else:
@@ -237,33 +318,58 @@ def _head_size(config):
 
 
 def _shapes(config):
-    hidden, size = config["hidden_size"], _head_size(config)
-    queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
+    hidden = config["hidden_size"]
+    attention = _latent_shapes if "kv_lora_rank" in config else _attention_shapes
     yield "model.embed_tokens.weight", (config["vocab_size"], hidden)
     for layer in range(config["num_hidden_layers"]):
         shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-        for role, outputs in {"q": queries, "k": keys, "v": keys, "o": hidden}.items():
-            shapes[f"self_attn.{role}_proj.weight"] = (outputs, queries if role == "o" else hidden)
-            if config.get("attention_bias"):
-                shapes[f"self_attn.{role}_proj.bias"] = (outputs,)
-        if "qwen" in config["model_type"]:
-            shapes |= {f"self_attn.{role}_norm.weight": (size,) for role in "qk"}
+        shapes |= {f"self_attn.{name}": shape for name, shape in attention(config)}
         shapes |= {f"{name}.weight": shape for name, shape in _feed_forward_shapes(config, layer)}
+        if "mlp.gate.weight" in shapes and config.get("scoring_func") == "sigmoid":
+            shapes["mlp.gate.e_score_correction_bias"] = (config["n_routed_experts"],)
         yield from ((f"model.layers.{layer}.{name}", shape) for name, shape in shapes.items())
     yield "model.norm.weight", (hidden,)
     if not config["tie_word_embeddings"]:
         yield "lm_head.weight", (config["vocab_size"], hidden)
 
 
+def _attention_shapes(config):
+    hidden, size = config["hidden_size"], _head_size(config)
+    queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
+    for role, outputs in {"q": queries, "k": keys, "v": keys, "o": hidden}.items():
+        yield f"{role}_proj.weight", (outputs, queries if role == "o" else hidden)
+        if config.get("attention_bias"):
+            yield f"{role}_proj.bias", (outputs,)
+    if "qwen" in config["model_type"]:
+        yield from ((f"{role}_norm.weight", (size,)) for role in "qk")
+
+
+def _latent_shapes(config):
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    plain, rotated = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
+    latent, value = config["kv_lora_rank"], config["v_head_dim"]
+    if narrow := config["q_lora_rank"]:
+        yield "q_a_proj.weight", (narrow, hidden)
+        yield "q_a_layernorm.weight", (narrow,)
+        yield "q_b_proj.weight", (heads * (plain + rotated), narrow)
+    else:
+        yield "q_proj.weight", (heads * (plain + rotated), hidden)
+    yield "kv_a_proj_with_mqa.weight", (latent + rotated, hidden)
+    yield "kv_a_layernorm.weight", (latent,)
+    yield "kv_b_proj.weight", (heads * (plain + value), latent)
+    yield "o_proj.weight", (hidden, heads * value)
+
+
 def _feed_forward_shapes(config, layer):
     family, hidden, width = config["model_type"], config["hidden_size"], config["intermediate_size"]
     count = config.get("num_local_experts") or config.get("num_experts")
+    count = count or config.get("n_routed_experts")
 
     def mlp(prefix, width, names=("gate_proj", "up_proj", "down_proj")):
         shapes = (width, hidden), (width, hidden), (hidden, width)
         return [(f"{prefix}.{name}", shape) for name, shape in zip(names, shapes, strict=True)]
 
-    dense = layer in config.get("mlp_only_layers", ())
+    dense = layer in config.get("mlp_only_layers", range(config.get("first_k_dense_replace", 0)))
     if not count or dense or (layer + 1) % config.get("decoder_sparse_step", 1):
         yield from mlp("mlp", width)
     elif family == "granitemoe":
@@ -278,6 +384,8 @@ def _feed_forward_shapes(config, layer):
         yield "mlp.gate", (count, hidden)
         for expert in range(count):
             yield from mlp(f"mlp.experts.{expert}", config["moe_intermediate_size"])
+        if shared := config.get("n_shared_experts"):
+            yield from mlp("mlp.shared_experts", shared * config["moe_intermediate_size"])
 
 
 def _tokenizer_json():
@@ -309,6 +417,15 @@ _GGUF_KEYS = {
     "num_local_experts": "expert_count",
     "num_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
+    "n_routed_experts": "expert_count",
+    "n_shared_experts": "expert_shared_count",
+    "n_group": "expert_group_count",
+    "topk_group": "expert_group_used_count",
+    "routed_scaling_factor": "expert_weights_scale",
+    "first_k_dense_replace": "leading_dense_block_count",
+    "q_lora_rank": "attention.q_lora_rank",
+    "kv_lora_rank": "attention.kv_lora_rank",
+    "qk_rope_head_dim": "rope.dimension_count",
     "attention_multiplier": "attention.scale",
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",
@@ -316,6 +433,7 @@ _GGUF_KEYS = {
 }
 _GGUF_ROPE_KEYS = {
     "rope_type": "type",
+    "type": "type",
     "factor": "factor",
     "original_max_position_embeddings": "original_context_length",
     "attention_factor": "yarn_attn_factor",
@@ -333,6 +451,12 @@ _GGUF_NAMES = {
     **{f"self_attn.{role}_proj": f"attn_{role}" for role in "qkv"},
     **{f"self_attn.{role}_norm": f"attn_{role}_norm" for role in "qk"},
     **{f"mlp.{role}_proj": f"ffn_{role}" for role in ("gate", "up", "down")},
+    **{f"mlp.shared_experts.{role}_proj": f"ffn_{role}_shexp" for role in ("gate", "up", "down")},
+    "self_attn.q_a_proj": "attn_q_a",
+    "self_attn.q_a_layernorm": "attn_q_a_norm",
+    "self_attn.q_b_proj": "attn_q_b",
+    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+    "self_attn.kv_a_layernorm": "attn_kv_a_norm",
     "mlp.gate": "ffn_gate_inp",
     "block_sparse_moe.gate": "ffn_gate_inp",
     "block_sparse_moe.router.layer": "ffn_gate_inp",

@@ -1,6 +1,6 @@
 """Plain numpy twins of the ops, and random weights, for the tests and the self-test.
 
-Weights are decoded by the gguf package, so nothing here shares code with a kernel.
+The gguf package or `decode_own` decodes the weights, so nothing here shares code with a kernel.
 """
 
 import math
@@ -10,7 +10,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from engine.formats import Format
+from engine.formats import OWN_FORMATS, Format, decode_own
 from engine.kernels.ops import Gating, LatentHeads
 from engine.weights import StoredTensor
 
@@ -32,6 +32,9 @@ def set_scales(blocks: np.ndarray, format: Format, scales: np.ndarray) -> None:
         blocks[:, :1] = 128 + np.rint(np.log2(np.abs(scales)))
     elif format.name == "NVFP4":
         blocks[:, :4] = np.clip(64 + 8 * np.log2(np.abs(scales)) + blocks[:, 4:8] % 9 - 4, 1, 127)
+    elif format.name == "F8_128":
+        blocks[:, :4] = scales.astype(np.float32).view(np.uint8)
+        blocks[:, 4:][blocks[:, 4:] & 127 == 127] = 0  # NaN
     elif format.name == "IQ1_M":
         nibbles = scales.astype(np.float16).view(np.uint16) >> np.arange(0, 16, 4) & 15
         blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
@@ -42,13 +45,15 @@ def set_scales(blocks: np.ndarray, format: Format, scales: np.ndarray) -> None:
 
 def decode(data: np.ndarray, format: Format) -> np.ndarray:
     """Rows of bytes to rows of float32 weights."""
+    if format.name in OWN_FORMATS:
+        return decode_own(data, format)
     return np.asarray(gguf.dequantize(data, gguf.GGMLQuantizationType[format.name]), np.float32)
 
 
 def random_blocks(format: Format, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
     """Rows of bytes with every bit in use, for weights that keep a product's size."""
     deviation = shape[-1] ** -0.5
-    if not format.quantised:
+    if format.block_weights == 1:
         weights = rng.standard_normal(shape, np.float32) * np.float32(deviation)
         encoded = gguf.quantize(weights, gguf.GGMLQuantizationType[format.name])
         return np.ascontiguousarray(encoded).view(np.uint8)

@@ -81,7 +81,7 @@ class Attention:
 
         def apply(hidden: Buffer, batch: Batch) -> None:
             tokens = hidden.shape[0]
-            qkv = ops.buffer("qkv", tokens, (heads.queries + 2 * heads.kv) * heads.size)
+            qkv = ops.buffer("qkv", tokens, (heads.queries + 2 * heads.kv) * heads.size, "narrow")
             attended = ops.operand("attended", tokens, heads.queries * heads.size)
             ops.linear(norm(hidden), input_weights, qkv, bias=input_bias)
             ops.attention(qkv, heads, kv, batch, attended)

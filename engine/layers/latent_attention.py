@@ -104,11 +104,12 @@ class LatentAttention:
             values=ops.matrix(self.values),
         )
         kv = ops.kv_pages(allotment.kv_pages, heads)
+        latents_width = sum(each.shape[0] for each in inputs)
 
         def apply(hidden: Buffer, batch: Batch) -> None:
             tokens = hidden.shape[0]
-            latents = ops.buffer("latents", tokens, self.bottleneck_size + self.compress.shape[0])
-            queries = ops.buffer("queries", tokens, self.query.shape[0])
+            latents = ops.buffer("latents", tokens, latents_width, "narrow")
+            queries = ops.buffer("queries", tokens, self.query.shape[0], "narrow")
             attended = ops.operand("attended", tokens, heads.queries * heads.value)
             x = norm(hidden)
             ops.linear(x, input_weights, latents)

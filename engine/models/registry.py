@@ -5,12 +5,17 @@ from collections.abc import Callable
 from engine.checkpoint import Checkpoint
 from engine.errors import EngineError
 from engine.layers.decoder import Decoder
-from engine.models import granite, llama, qwen3
+from engine.models import deepseek, granite, llama, qwen3
 
 # By config.json's model_type or GGUF's general.architecture.
 FAMILIES: dict[str, Callable[[Checkpoint], Decoder]] = {
+    "deepseek2": deepseek.build,
+    "deepseek_v2": deepseek.build,
+    "deepseek_v3": deepseek.build,
     "granite": granite.build,
     "granitemoe": granite.build,
+    "kimi_k2": deepseek.build,
+    "kimi_k25": deepseek.build_language_model,
     "llama": llama.build,
     "mistral": llama.build,
     "mixtral": llama.build,

@@ -19,13 +19,7 @@ _ORIGINAL = ("original_max_position_embeddings", "rope.scaling.original_context_
 def read_rotary(config: Fields, tensors: Tensors, head_size: int) -> tuple[Rotary, int]:
     """Return the rotation, and how many positions it is meant for."""
     positions = config.integer(("max_position_embeddings", "context_length"))
-    # A rope_scaling that a user adds to a newer file overrides its rope_parameters.
-    rope = config
-    for name in ("rope_parameters", "rope_scaling"):
-        section = dict(config.section(name).values)
-        if "type" in section:
-            section.setdefault("rope_type", section["type"])
-        rope = Fields(section, config.source).with_defaults(rope.values)
+    rope = _settings(config)
     rope.require("partial_rotary_factor", 1.0)
     rope.require("rope.dimension_count", head_size)
     if "full_attention" in rope:
@@ -56,6 +50,29 @@ def read_rotary(config: Fields, tensors: Tensors, head_size: int) -> tuple[Rotar
     return Rotary(tuple(frequencies.tolist()), magnitude), positions
 
 
+def score_growth(config: Fields) -> float:
+    """The factor by which DeepSeek's YaRN sharpens attention, over all of a head."""
+    rope = _settings(config)
+    if rope.get(_TYPE) in (None, "default", "none") or not rope.get("mscale_all_dim"):
+        return 1.0
+    return _growth(rope.number(_FACTOR), rope.number("mscale_all_dim")) ** 2
+
+
+def _settings(config: Fields) -> Fields:
+    # A rope_scaling that a user adds to a newer file overrides its rope_parameters.
+    rope = config
+    for name in ("rope_parameters", "rope_scaling"):
+        section = dict(config.section(name).values)
+        if "type" in section:
+            section.setdefault("rope_type", section["type"])
+        rope = Fields(section, config.source).with_defaults(rope.values)
+    return rope
+
+
+def _growth(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _blend(frequencies: np.ndarray, factor: float, shares: np.ndarray) -> np.ndarray:
     """Move each frequency by its share of the way to frequency / factor."""
     blended: np.ndarray = frequencies * (1 + np.clip(shares, 0, 1) * (1 / factor - 1))
@@ -83,9 +100,6 @@ def _yarn_shares(rope: Fields, base: float, head_size: int, original: int) -> np
 
 
 def _yarn_magnitude(rope: Fields, factor: float) -> float:
-    def growth(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     rope.require("rope.scaling.yarn_log_multiplier", 0.0)
     if "attention_factor" in rope:
         return rope.number("attention_factor")
@@ -94,8 +108,9 @@ def _yarn_magnitude(rope: Fields, factor: float) -> float:
     if (given := rope.number("rope.scaling.yarn_attn_factor", 0.0)) >= 1:
         return given
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return growth(rope.number("mscale")) / growth(rope.number("mscale_all_dim"))
-    return growth(1)
+        rotated, whole = rope.number("mscale"), rope.number("mscale_all_dim")
+        return _growth(factor, rotated) / _growth(factor, whole)
+    return _growth(factor, 1)
 
 
 def _read_divisors(tensor: StoredTensor) -> np.ndarray:

@@ -31,7 +31,8 @@ class Sequences:
             rotation = np.empty((tokens, 2 * len(self.rotary.frequencies)), np.float32)
             self.rotary.fill(index, rotation)
             spans = [rows for rows in (range(counts[0]), range(counts[0], tokens)) if rows]
-            batch = Batch(put(index), put(which), self.page_table, put(rotation), spans)
+            lengths = [int(index[rows[-1]]) + 1 for rows in spans]
+            batch = Batch(put(index), put(which), self.page_table, put(rotation), spans, lengths)
             yield batch, (which, index)
             done += counts
 

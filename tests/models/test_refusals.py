@@ -22,7 +22,7 @@ def write(request, tmp_path):
 
 def test_unknown_architecture_lists_the_known(tmp_path):
     path = tiny_model().write_gguf(tmp_path / "m.gguf", metadata={"general.architecture": "mamba"})
-    with pytest.raises(EngineError, match=r"'mamba'.*granitemoe, llama.*qwen3"):
+    with pytest.raises(EngineError, match=r"'mamba'.*granitemoe, .*llama.*qwen3"):
         build(path)
 
 
