@@ -49,10 +49,10 @@ def check_names(options: Options, kind: type) -> None:
         raise TypeError(f"unknown option {unknown[0]!r}")
 
 
-def options_from_flags(parsed: argparse.Namespace) -> Options:
+def options_from_flags(parsed: argparse.Namespace) -> ChatOptions:
     """Bad values are refused here, before any model is opened."""
     given = {name: value for name, value in vars(parsed).items() if name in Options.__annotations__}
-    options = cast(Options, given)
+    options = cast(ChatOptions, given)
     make_request((0,), options, Sampling(), frozenset())
     stop_strings(options)
     return options

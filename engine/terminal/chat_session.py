@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from engine.api.engine import Engine
-from engine.api.options import Options
+from engine.api.options import ChatOptions
 from engine.api.stream import Stream
 from engine.errors import EngineError
 from engine.runtime.requests import PromptTooLongError
@@ -17,6 +17,7 @@ from engine.terminal.status import Status
 HELP = """\
 /clear       start a new chat
 /retry       answer the last message again
+/think       switch reasoning; or /think on, off, low, medium or high
 /save FILE   write the chat to a file
 /load FILE   go on with a saved chat
 /exit        leave (or Ctrl-D)
@@ -25,14 +26,19 @@ Begin with // to send a message that begins with /."""
 
 SHOWN = 500  # characters of a loaded chat's end
 
+# What /think takes, with the reasoning effort that each stands for.
+THINKING = {"on": "medium", "off": "none", "low": "low", "medium": "medium", "high": "high"}
+
 Messages = list[dict[str, str]]
 
 
 class ChatSession:
-    def __init__(self, engine: Engine, opening: Messages, options: Options, status: Status) -> None:
+    def __init__(
+        self, engine: Engine, opening: Messages, options: ChatOptions, status: Status
+    ) -> None:
         self._engine = engine
         self._opening = opening
-        self._options = options
+        self._options = options.copy()
         self._status = status
         self._messages = opening
         self._history: list[int] = []  # the ids of the last prompt and reply
@@ -72,6 +78,8 @@ class ChatSession:
                 (self._save if word == "/save" else self._load)(path)
             except OSError as error:
                 raise EngineError(f"Cannot {word[1:]} {path}: {error.strerror}.") from None
+        elif word == "/think":
+            self._think(rest.strip().lower())
         elif word not in ("/help", "/clear", "/retry"):
             raise EngineError(f"There is no command {word}. /help lists them.")
         elif word == "/help":
@@ -83,6 +91,19 @@ class ChatSession:
             self._status.note("[New chat.]")
         else:
             self._retry()
+
+    def _think(self, level: str) -> None:
+        def prompt(effort: str | None) -> str:
+            return self._engine.chat_text("Hello", reasoning_effort=effort)
+
+        if level and level not in THINKING:
+            raise EngineError(f"/think takes nothing, or one of {', '.join(THINKING)}.")
+        if prompt("none") == prompt("high"):
+            raise EngineError("This model's chat template has no switch for reasoning.")
+        is_off = prompt(self._options.get("reasoning_effort")) == prompt("none")
+        level = level or ("on" if is_off else "off")
+        self._options["reasoning_effort"] = THINKING[level]
+        self._status.note(f"[Reasoning is {level}.]")
 
     def _send(self, text: str) -> None:
         earlier = self._messages
@@ -126,6 +147,7 @@ class ChatSession:
         if stream:
             stream.close()
         if stream and (stream.text or stream.finish_reason not in ("cancelled", "error")):
+            # Without the reasoning, which templates leave out of earlier turns.
             self._messages = [*messages, {"role": "assistant", "content": stream.text}]
             self._history = stream.history
         elif keep_unanswered:

@@ -1,29 +1,35 @@
-"""Jinja's sandbox, with limits on a template's time and on the size of what it builds.
+"""Jinja's sandbox, with limits on a template's time, its memory and the size of what it builds.
 
-The time is checked in each loop and call. A value is checked when it is assigned or passed on, or
-beforehand where one operation could make it huge.
+Time and memory are checked in each loop, call and filter. A value is checked when it is assigned or
+passed on, or beforehand where one operation could make it huge.
 """
 
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
+import psutil
 from jinja2 import Template, nodes
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
 
 # Of the thread's CPU time. Some real templates go through the whole chat for each message.
 SPARE_SECONDS, SECONDS_PER_MESSAGE = 3, 0.03
 # A value or the output may have this many characters, and so many for each one of the input.
 SPARE_SIZE, SIZE_PER_INPUT = 1 << 22, 16
+# The process may grow by this many bytes, and so many for each character that a value may have.
+# Other threads count too, so it is far above what a template needs.
+SPARE_MEMORY, MEMORY_PER_SIZE = 1 << 30, 16
 
 _ITEM_SIZE = 8
-_CHECK = "(check)"  # a filter that no template can spell
+_SECONDS_PER_MEMORY_CHECK = 0.02
 _CHECKS_PER_CLOCK = 16  # reading the clock is a system call
 _PADDING = {"batch", "center", "ljust", "rjust", "round", "slice", "zfill"}
 _INDENTING = {"expandtabs", "indent", "tojson"}
@@ -40,6 +46,8 @@ class _Meter:
         self._seconds = SPARE_SECONDS + SECONDS_PER_MESSAGE * len(inputs.get("messages", ()))
         self._deadline = time.thread_time() + self._seconds
         self._checks = 0
+        self._next_memory_check = time.thread_time() + _SECONDS_PER_MEMORY_CHECK
+        self._first_memory: int | None = None
         # By id, for the containers of the input: they outlive the rendering, and cannot change.
         self._sizes: dict[int, int] = {}
         self.limit = SPARE_SIZE + SIZE_PER_INPUT * self.size(inputs, remember=True)
@@ -64,8 +72,20 @@ class _Meter:
             raise OverLimit(f"builds a value of over {self.limit:,} characters")
         self._checks += 1
         due = size > 1000 or self._checks % _CHECKS_PER_CLOCK == 0
-        if due and time.thread_time() > self._deadline:
-            raise OverLimit(f"runs for over {self._seconds:.1f} seconds")
+        if due and (now := time.thread_time()) > self._next_memory_check:
+            if now > self._deadline:
+                raise OverLimit(f"runs for over {self._seconds:.1f} seconds")
+            self._next_memory_check = now + _SECONDS_PER_MEMORY_CHECK
+            self._check_memory()
+
+    def _check_memory(self) -> None:
+        memory, most = (
+            psutil.Process().memory_info().rss,
+            SPARE_MEMORY + MEMORY_PER_SIZE * self.limit,
+        )
+        self._first_memory = self._first_memory or memory
+        if memory - self._first_memory > most:
+            raise OverLimit(f"takes over {most >> 20:,} MiB of memory")
 
 
 _meter: ContextVar[_Meter] = ContextVar("meter")
@@ -84,7 +104,7 @@ def _metered(inputs: Mapping[str, Any]) -> Iterator[_Meter]:
 class Sandbox(ImmutableSandboxedEnvironment):
     """Use it through `build` and `render`, which raise OverLimit."""
 
-    intercepted_binops = frozenset(("*", "**", "%"))
+    intercepted_binops = frozenset(("+", "*", "**", "%"))
 
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **settings: Any) -> None:
         super().__init__(**settings)
@@ -92,10 +112,17 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters.update(filters)
         for name in _GROWING & self.filters.keys():
             self.filters[name] = _guarded(name, self.filters[name])
-        self.filters[_CHECK] = _check
+        self.globals["namespace"] = _Namespace
+        for helper in (_check, _tick, _concatenate, _change_list):
+            self.filters[_filter_name(helper)] = helper
+
+    @staticmethod
+    def concat(parts: Iterable[str]) -> str:  # type: ignore[override]
+        """Jinja joins the output of a macro or a block with this."""
+        return _concatenate(parts)
 
     def build(self, source: str) -> Template:
-        tree = self.parse(source)
+        tree = _Instrumenter().visit(self.parse(source))
         for loop in list(tree.find_all(nodes.For)):
             # An undefined name, since a constant would be checked once, while compiling.
             loop.body.insert(0, nodes.ExprStmt(_checked(nodes.Name("loop_turn", "load"))))
@@ -129,7 +156,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         meter = _meter.get()
-        if operator == "%" and isinstance(left, str):
+        if operator == "+":
+            meter.allow(
+                sum(len(each) for each in (left, right) if isinstance(each, str | list | tuple))
+            )
+        elif operator == "%" and isinstance(left, str):
             _foresee("format", left, [])
         elif operator == "*" and isinstance(left, int) and isinstance(right, int):
             meter.allow(meter.size(left) + meter.size(right))
@@ -140,8 +171,70 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        """Its values could be other namespaces, which no check of size sees into."""
+        return "<Namespace>"
+
+
+class _Instrumenter(NodeTransformer):
+    """Puts a check on each expression that makes a new value."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        match super().generic_visit(node):
+            case nodes.Concat(nodes=parts):
+                return _filtered(nodes.List(parts), _concatenate)
+            case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load"):
+                return _checked(node)
+            case nodes.Filter(node=nodes.Node()) | nodes.Getitem(arg=nodes.Slice()):
+                return _filtered(node, _tick)
+            case nodes.Call(
+                node=nodes.Getattr(node=nodes.Getattr() as held, attr="append" | "pop" as method),
+                args=arguments,
+            ):
+                names = [nodes.Const(held.attr), nodes.Const(method)]
+                return _filtered(held.node, _change_list, *names, *arguments)
+        return node
+
+
+def _filter_name(helper: Callable[..., object]) -> str:
+    return f"({helper.__name__})"  # which no template can spell
+
+
+def _filtered(
+    node: nodes.Node | None, helper: Callable[..., object], *arguments: nodes.Node
+) -> nodes.Filter:
+    return nodes.Filter(node, _filter_name(helper), list(arguments), [], None, None)
+
+
 def _checked(node: nodes.Node | None) -> nodes.Filter:
-    return nodes.Filter(node, _CHECK, [], [], None, None)
+    return _filtered(node, _check)
+
+
+def _tick(value: object) -> object:
+    _meter.get().allow(len(value) if isinstance(value, str) else 0)
+    return value
+
+
+def _concatenate(parts: Iterable[object]) -> str:
+    texts, size, meter = [], 0, _meter.get()
+    for part in parts:
+        texts.append(str(part))
+        size += len(texts[-1])
+        if size > meter.limit:
+            break
+    meter.allow(size)
+    return "".join(texts)
+
+
+def _change_list(holder: object, name: str, method: str, *arguments: object) -> object:
+    """Some templates keep a list in a namespace. It is copied, so nothing else can change."""
+    if not (isinstance(holder, Namespace) and isinstance(held := getattr(holder, name), list)):
+        raise SecurityError(f"{method} is unsafe, except on a list in a namespace")
+    changed = list(held)
+    result = getattr(changed, method)(*arguments)
+    holder[name] = _check(changed)
+    return result
 
 
 def _check(value: object) -> object:

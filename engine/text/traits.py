@@ -7,6 +7,7 @@ from typing import Any
 from engine.errors import EngineError
 from engine.replies.formats import (
     CHANNELS,
+    HARMONY,
     HERMES,
     REASONING_FORMATS,
     TOOL_FORMATS,
@@ -48,7 +49,8 @@ class Traits:
         source = self._template.source
         shown = "".join(self._round(self.null_content, self.text_arguments).split())
         for row in TOOL_FORMATS:
-            written = "".join(row.write([_call(0)]).split())
+            # DeepSeek's own template ends a section only if it has several calls.
+            written = "".join(row.write([_call(0)]).removesuffix(row.section_parts[1]).split())
             if row.evidence in source if row.evidence else written in shown:
                 return row
         if self.writes_calls:
@@ -56,7 +58,7 @@ class Traits:
         # It may still name the marker, or else the vocabulary may have it.
         for known in (source, self._tokens):
             for row in TOOL_FORMATS:
-                if row.openers[0] in known:
+                if row.openers[0] in known and row is not HARMONY:
                     return row
         return HERMES
 
