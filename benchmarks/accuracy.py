@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine.checkpoint import open_checkpoint
+from engine.layers.deferral import defer_experts
 from engine.models import build_decoder
 from engine.placement.plan import Plan, ThreadPlan
 from engine.runtime.runner import ModelRunner
@@ -28,9 +29,10 @@ def passages(original: str, count: int) -> list[list[int]]:
     return [tokenizer.encode(chapter[:8000])[: 2 * HALF] for chapter in chapters]
 
 
-def windlass(path: str, threads: int) -> Logits:
+def windlass(path: str, threads: int, deferred: int = 0) -> Logits:
+    decoder = defer_experts(build_decoder(open_checkpoint(path)), deferred)
     plan = Plan(2 * HALF, ThreadPlan(threads), step_outputs=HALF)
-    runner, pages = ModelRunner(build_decoder(open_checkpoint(path)), plan), range(plan.kv_pages)
+    runner, pages = ModelRunner(decoder, plan), range(plan.kv_pages)
 
     def logits(ids: list[int]) -> np.ndarray:
         spans = [Span(ids[:HALF], 0, pages, HALF)]
@@ -58,12 +60,16 @@ def main() -> None:
     parser.add_argument("gguf")
     parser.add_argument("--passages", type=int, default=8)
     parser.add_argument("--threads", type=int, default=8)
+    parser.add_argument(
+        "--deferred", type=int, nargs="+", default=[], help="also measure so many deferred experts"
+    )
     args = parser.parse_args()
 
     original = AutoModelForCausalLM.from_pretrained(args.original, dtype=torch.float32)
     engines = {"Windlass": windlass, "llama.cpp": llama_cpp}
     loaded = {name: load(args.gguf, args.threads) for name, load in engines.items()}
-    divergences: dict[str, list[np.ndarray]] = {name: [] for name in engines}
+    loaded |= {f"Deferring {n}": windlass(args.gguf, args.threads, n) for n in args.deferred}
+    divergences: dict[str, list[np.ndarray]] = {name: [] for name in loaded}
     for ids in passages(args.original, args.passages):
         with torch.no_grad():
             truth = original(torch.tensor([ids])).logits[0].double().log_softmax(-1)

@@ -129,7 +129,7 @@ class Parts:
         shape = (config.integer("vocab_size", None), self.hidden)
         embedding = tensors.take("token_embd.weight", None, shape)
         if may_tie and not tensors.has("output.weight"):
-            output = embedding
+            output = tensors.as_head(embedding)
         else:
             output = tensors.take("output.weight", None, embedding.shape)
         rotary, positions = read_rotary(config, tensors, self.rotated_size)

@@ -6,24 +6,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from engine.checkpoint import open_checkpoint
-from engine.models import build_decoder
-from engine.placement.plan import GpuPlan, Plan, ThreadPlan
-from engine.runtime.runner import ModelRunner
-from engine.runtime.step import Span
-from tests.tiny_models import FAMILIES, VOCABULARY_SIZE, tiny_model, write_safetensors_file
-
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-torch.set_num_threads(1)  # Tiny models lose time to more.
-
-# The prompt goes in two steps, and crosses a page of KV and the scalings' original context.
-STEPS = [50, 26, 3, 1, 1, 1, 1, 1]
-PAGES = [2, 0]
-# Of the logits' standard deviation. KV is float16; the reference is float32 throughout.
-TOLERANCE = 0.01
-# Between router scores that are closer than this, rounding might choose another expert.
-MARGIN = 0.01
+from tests.models.oracle import PLACEMENTS, STEPS, assert_matches, load_reference, run_reference
+from tests.tiny_models import FAMILIES, tiny_model, write_safetensors_file
 
 _SHORT = {"factor": 4.0, "original_max_position_embeddings": 48}
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_SHORT}
@@ -35,6 +19,11 @@ CASES = {family: (family, {}) for family in FAMILIES} | {
     "dense-layers": (
         "qwen3_moe",
         {"num_hidden_layers": 4, "mlp_only_layers": [1], "decoder_sparse_step": 2},
+    ),
+    "v2-lite": ("deepseek_v2", {"q_lora_rank": None, "topk_method": "greedy", "n_group": 1}),
+    "plain-v3": (
+        "deepseek_v3",
+        {"rope_scaling": None, "v_head_dim": 64, "first_k_dense_replace": 0},
     ),
     "linear": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
     "llama3": ("llama", {"rope_scaling": _LLAMA3}),
@@ -52,14 +41,16 @@ SAFETENSORS_CASES = {
             "max_position_embeddings": 192,
         },
     ),
+    "v3-mscale": (
+        "deepseek_v3",
+        {
+            "rope_scaling": _YARN | {"mscale": 2.0, "mscale_all_dim": 0.5},
+            "max_position_embeddings": 192,
+            "rope_interleave": False,
+        },
+    ),
     "window": ("mistral", {"sliding_window": sum(STEPS)}),
 }
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-PLACEMENTS = [
-    "cpu",
-    *(pytest.param(name, marks=[needs_gpu, pytest.mark.triton]) for name in ("gpu", "split")),
-]
 
 
 def make(case):
@@ -67,60 +58,11 @@ def make(case):
     return tiny_model(family, **settings)
 
 
-def load_reference(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
-    assert not report["missing_keys"]
-    assert not report["unexpected_keys"]
-    return model
-
-
-def run_reference(folder):
-    """Return random tokens, with no near-tie in their routing, and the logits for them."""
-    model, rng = load_reference(folder), np.random.default_rng(0)
-    tokens, near_ties = rng.integers(VOCABULARY_SIZE, size=sum(STEPS)), []
-
-    def watch(router, inputs):
-        scores = (inputs[0].flatten(0, -2) @ router.weight.T).sort(descending=True).values
-        top_k = model.config.num_experts_per_tok
-        near_ties.extend(np.flatnonzero((scores[:, top_k - 1] - scores[:, top_k] < MARGIN).numpy()))
-
-    for module in model.modules():
-        if type(module).__name__.endswith("Router"):
-            module.register_forward_pre_hook(watch)
-    while True:
-        with torch.no_grad():
-            logits = model(torch.tensor(tokens[None])).logits[0].numpy()
-        if not near_ties:
-            return tokens.tolist(), logits
-        tokens[min(near_ties)] = rng.integers(VOCABULARY_SIZE)
-        near_ties.clear()
-
-
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
     return cache(
         lambda case: run_reference(make(case).write_safetensors(tmp_path_factory.mktemp(case)))
     )
-
-
-def assert_matches(path, reference, placement="cpu"):
-    decoder = build_decoder(open_checkpoint(str(path)))
-    gpu = None
-    if placement != "cpu":
-        # Some experts are on the card, and the others go through the mailbox.
-        first = 1 if placement == "split" else 0
-        blocks = enumerate(decoder.blocks)
-        gpu = GpuPlan(0, first, tuple(3 if b.experts and i >= first else 0 for i, b in blocks))
-    runner = ModelRunner(decoder, Plan(192, ThreadPlan(2), gpu, step_tokens=64, step_outputs=64))
-    (tokens, wanted), start = reference, 0
-    for count in STEPS:
-        logits = runner.step([Span(tokens[start : start + count], start, PAGES, count)])
-        np.testing.assert_allclose(
-            logits, wanted[start : start + count], rtol=0, atol=TOLERANCE * wanted.std()
-        )
-        start += count
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
@@ -133,7 +75,9 @@ def test_prefill_and_cached_decoding(tmp_path, expected, case, container, placem
     assert_matches(path, expected(case), placement)
 
 
-@pytest.mark.parametrize("case", ["granitemoe", "mixtral", "qwen3_moe", "llama3", "yarn"])
+@pytest.mark.parametrize(
+    "case", ["granitemoe", "mixtral", "qwen3_moe", "llama3", "yarn", "deepseek_v3"]
+)
 @pytest.mark.parametrize("original_format", [True, False])
 def test_what_transformers_saves(tmp_path, expected, case, original_format):
     model = load_reference(make(case).write_safetensors(tmp_path / "old"))
@@ -151,6 +95,7 @@ def test_defaults_where_config_json_is_silent(tmp_path, family):
     for name in (name for name in model.weights if "q_proj" in name):
         model.weights[name] *= 0.25
     silent = ("rope_theta", "rms_norm_eps", "hidden_act", "norm_topk_prob", "attention_multiplier")
+    silent += ("scoring_func", "routed_scaling_factor", "topk_method")
     for key in silent + (("head_dim",) if family == "qwen3" else ()):
         model.config.pop(key, None)
     folder = model.write_safetensors(tmp_path)

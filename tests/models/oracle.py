@@ -1,0 +1,103 @@
+"""Logits from transformers, and a comparison of the engine's with them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from engine.checkpoint import open_checkpoint
+from engine.kernels import reference
+from engine.layers.deferral import defer_experts
+from engine.models import build_decoder
+from engine.placement.plan import GpuPlan, Plan, ThreadPlan
+from engine.runtime.runner import ModelRunner
+from engine.runtime.step import Span
+from tests.tiny_models import VOCABULARY_SIZE
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+torch.set_num_threads(1)  # Tiny models lose time to more.
+
+# The prompt goes in two steps, and crosses a page of KV and the scalings' original context.
+STEPS = [50, 26, 3, 1, 1, 1, 1, 1]
+PAGES = [2, 0]
+# Of the logits' standard deviation. KV is float16; the reference is float32 throughout.
+TOLERANCE = 0.01
+# If moving a router's logit by this much changes its choice, then so might rounding.
+MARGIN = 0.01
+
+_needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+PLACEMENTS = [
+    "cpu",
+    *(pytest.param(name, marks=[_needs_gpu, pytest.mark.triton]) for name in ("gpu", "split")),
+]
+
+
+def load_reference(folder):
+    # Kimi K2 comes with code of its own, which is DeepSeek V3's.
+    is_kimi = open_checkpoint(str(folder)).architecture == "kimi_k2"
+    kind = transformers.DeepseekV3ForCausalLM if is_kimi else transformers.AutoModelForCausalLM
+    model, report = kind.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    assert not report["unexpected_keys"]
+    return model
+
+
+def run_reference(folder, model=None, deferred=0):
+    """Return random tokens, with no near-tie in their routing, and the logits for them."""
+    model, rng = model or load_reference(folder), np.random.default_rng(0)
+    tokens, near_ties = rng.integers(VOCABULARY_SIZE, size=sum(STEPS)), []
+    blocks = build_decoder(open_checkpoint(str(folder))).blocks
+    mixture = next((block.feed_forward for block in blocks if block.experts), None)
+
+    def watch(router, inputs):
+        logits = (inputs[0].flatten(0, -2) @ router.weight.T).numpy()
+        bias = getattr(router, "e_score_correction_bias", None)
+        gating = replace(mixture.gating, bias=None if bias is None else bias.numpy())
+        for top_k in {mixture.top_k, mixture.top_k - deferred}:
+            near_ties.extend(_near_ties(logits, top_k, gating))
+
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_pre_hook(watch)
+    while True:
+        with torch.no_grad():
+            logits = model(torch.tensor(tokens[None])).logits[0].numpy()
+        if not near_ties:
+            return tokens.tolist(), logits
+        tokens[near_ties] = rng.integers(VOCABULARY_SIZE, size=len(near_ties))
+        near_ties.clear()
+
+
+def _near_ties(logits, top_k, gating):
+    tokens, experts = logits.shape
+    nudges = MARGIN * np.vstack([np.eye(experts), -np.eye(experts)])
+    chosen, _ = reference.route((logits[:, None] + nudges).reshape(-1, experts), top_k, gating)
+    sets = np.sort(chosen).reshape(tokens, len(nudges), top_k)
+    return np.flatnonzero((sets != sets[:, :1]).any(axis=(1, 2)))
+
+
+def load_runner(path, placement="cpu", deferred=0):
+    decoder = defer_experts(build_decoder(open_checkpoint(str(path))), deferred)
+    gpu = None
+    if placement != "cpu":
+        # Some experts are on the card, and the others go through the mailbox.
+        first = 1 if placement == "split" else 0
+        blocks = enumerate(decoder.blocks)
+        gpu = GpuPlan(0, first, tuple(3 if b.experts and i >= first else 0 for i, b in blocks))
+    return ModelRunner(decoder, Plan(192, ThreadPlan(2), gpu, step_tokens=64, step_outputs=64))
+
+
+def assert_close(logits, wanted):
+    np.testing.assert_allclose(logits, wanted, rtol=0, atol=TOLERANCE * wanted.std())
+
+
+def assert_matches(path, expected, placement="cpu", deferred=0):
+    runner = load_runner(path, placement, deferred)
+    (tokens, wanted), start = expected, 0
+    for count in STEPS:
+        logits = runner.step([Span(tokens[start : start + count], start, PAGES, count)])
+        assert_close(logits, wanted[start : start + count])
+        start += count
