@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MODEL_HELP = "a GGUF file, a folder, or a Hugging Face name such as OWNER/REPO or OWNER/REPO:QUANT"
+QUANTISATIONS = ("q8_0", "q4_0", "q4_k")
 
 
 @dataclass(frozen=True)
@@ -156,8 +157,8 @@ MODEL_FLAGS = (
     ),
     Flag(
         "quantize",
-        one_of("q8_0", "q4_0", "q4_k"),
-        "q8_0|q4_0|q4_k",
+        one_of(*QUANTISATIONS),
+        "|".join(QUANTISATIONS),
         "convert 16-bit and FP8 weights while loading",
     ),
     Flag(

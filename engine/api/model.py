@@ -4,17 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 
-from engine.api.conversation import plain_messages
-from engine.api.history import splice
-from engine.checkpoint import Checkpoint, open_checkpoint
+from engine.api.opening import describe_layers, open_files
+from engine.checkpoint import Checkpoint
 from engine.errors import EngineError
 from engine.measurement.survey import survey_machine
-from engine.models import build_decoder, check_architecture
 from engine.placement.planner import place
 from engine.runtime.requests import Sampling
 from engine.settings import Settings
 from engine.text import ChatTemplate, load_chat_template, load_tokenizer
-from engine.text.chat_template import Messages
 
 # For whatever a checkpoint leaves unsaid.
 FALLBACK_SAMPLING = Sampling(temperature=0.7, top_k=50)
@@ -31,14 +28,14 @@ class Model:
         on_download: Callable[[str], None],
     ) -> None:
         request = settings.placement_request()
-        self._checkpoint = open_checkpoint(name, on_download, check_architecture=check_architecture)
-        self.decoder = build_decoder(self._checkpoint)
-        if settings.context is None and settings.preferred_context is not None:
+        self._checkpoint = open_files(name, settings, on_download)
+        self.decoder = describe_layers(self._checkpoint, settings)
+        self.tokenizer = load_tokenizer(self._checkpoint)
+        if request.tokens is None and settings.preferred_context is not None:
             context = min(settings.preferred_context, self.decoder.max_context)
             request = replace(request, context=context)
         self.placement = place(self.decoder, request, survey_machine(request, on_status))
         self.sampling = _default_sampling(self._checkpoint, on_status)
-        self.tokenizer = load_tokenizer(self._checkpoint)
         if settings.chat_template is not None:
             self.template = self._load_template(settings.chat_template)
 
@@ -51,13 +48,6 @@ class Model:
         self.check_length(len(text))
         return self.tokenizer.encode(text)
 
-    def chat_tokens(self, messages: Messages, history: Sequence[int]) -> list[int]:
-        messages = plain_messages(messages)
-        self.check_ids(history)
-        self.check_length(sum(len(str(message.get("content"))) for message in messages))
-        tokens = self.template.encode(messages)
-        return splice(history, tokens, self._spelling) if len(history) else tokens
-
     def check_ids(self, tokens: Sequence[int]) -> None:
         size = self.decoder.vocabulary_size
         for token in tokens:
@@ -69,11 +59,6 @@ class Model:
 
     def _load_template(self, override: str | None) -> ChatTemplate:
         return load_chat_template(self._checkpoint, self.tokenizer, override)
-
-    def _spelling(self, token: int) -> bytes:
-        # A control token must not pass for ordinary text that looks like it.
-        mark = b"\0" if token in self.tokenizer.control_ids else b""
-        return mark + self.tokenizer.token_bytes(token)
 
     def check_length(self, characters: int) -> None:
         context = self.placement.plan.context

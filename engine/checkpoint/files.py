@@ -1,5 +1,6 @@
 """Reading a checkpoint's files, with a message for each way in which that fails."""
 
+import gc
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -9,9 +10,9 @@ from typing import BinaryIO
 
 from engine.checkpoint.fields import Fields
 from engine.errors import EngineError
-from engine.weights import StoredTensor
 
 MAX_HEADER_BYTES = 64 << 20  # and the limit for any file that is read whole
+MAX_JSON_VALUES = 1 << 22  # A byte of JSON can take fifty of memory.
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -62,6 +63,9 @@ def read_fields(path: Path) -> Fields:
 
 def parse_fields(text: str | bytes, path: Path) -> Fields:
     try:
+        text = text.decode() if isinstance(text, bytes) else text
+        if len(text) > MAX_JSON_VALUES and sum(map(text.count, ",[{")) > MAX_JSON_VALUES:
+            raise damaged(path, f"its JSON has over {MAX_JSON_VALUES:,} values")
         values = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"invalid JSON ({error})") from None
@@ -81,12 +85,24 @@ def cut_off(path: Path, needed: int, size: int) -> EngineError:
     )
 
 
-def check_extents(path: Path, size: int, tensors: Iterable[StoredTensor]) -> None:
-    """Every tensor must lie inside the file, apart from the others."""
-    end = 0
-    for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
-        if tensor.offset < end:
-            raise damaged(path, f"tensor {tensor.name!r} overlaps another")
-        end = tensor.offset + tensor.nbytes
-    if end > size:
-        raise cut_off(path, end, size)
+def check_extents(path: Path, size: int, extents: Iterable[tuple[int, int, str]]) -> None:
+    """Each tensor's start and end must lie inside the file, apart from the others."""
+    reached = 0
+    for start, end, name in sorted(extents):
+        if start < reached:
+            raise damaged(path, f"tensor {name!r} overlaps another")
+        reached = end
+    if reached > size:
+        raise cut_off(path, reached, size)
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Python's cycle collector doubles the time to make a million objects that all stay."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

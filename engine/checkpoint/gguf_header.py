@@ -14,7 +14,7 @@ from gguf.constants import GGML_QUANT_SIZES
 from engine.checkpoint.fields import Fields
 from engine.checkpoint.files import MAX_HEADER_BYTES, check_extents, cut_off, damaged, opened
 from engine.errors import EngineError
-from engine.formats import FORMATS, Format
+from engine.formats import FORMATS, OWN_FORMATS, Format
 from engine.weights import StoredTensor
 
 MAX_KEYS = 1 << 16
@@ -42,6 +42,7 @@ _FORMATS = {
     int(kind): FORMATS.get(kind.name, Format(kind.name, *sizes))
     for kind, sizes in GGML_QUANT_SIZES.items()
 }
+_SUPPORTED = [name for name in FORMATS if name not in OWN_FORMATS]
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def read_gguf_header(path: Path) -> GgufHeader:
             raise cut_off(path, 24, size)
         with mmap.mmap(file.fileno(), min(size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ) as data:
             header = _Parser(path, data, size).header()
-    check_extents(path, size, header.tensors)
+    check_extents(path, size, ((t.offset, t.offset + t.nbytes, t.name) for t in header.tensors))
     return header
 
 
@@ -130,7 +131,7 @@ class _Parser:
             raise EngineError(
                 f"{self._path}: tensor {name!r} has a type that standard GGUF does not define "
                 f"(number {kind}), perhaps from a fork or a newer release of llama.cpp. "
-                f"Use a quantisation made of {', '.join(FORMATS)}."
+                f"Use a quantisation made of {', '.join(_SUPPORTED)}."
             )
         if (shape[-1] if shape else 1) % format.block_weights:
             raise damaged(self._path, f"tensor {name!r} has rows of partial {format.name} blocks")

@@ -1,5 +1,6 @@
 """A GGUF checkpoint: one file, or a set of shards."""
 
+from itertools import starmap
 from pathlib import Path
 
 from engine.checkpoint.checkpoint import Checkpoint
@@ -7,17 +8,22 @@ from engine.checkpoint.fields import Fields
 from engine.checkpoint.gguf_header import read_gguf_header
 from engine.checkpoint.shards import by_name, foreign, require_all, shard_names
 from engine.errors import EngineError
+from engine.weights import StoredTensor
 
 _SAMPLING = "general.sampling."
 
 
 def open_gguf(any_shard: Path) -> Checkpoint:
     paths = require_all(any_shard.parent, shard_names(any_shard.name))
-    headers = [read_gguf_header(path) for path in paths]
-    metadata = headers[0].metadata
-    for number, (path, header) in enumerate(zip(paths, headers, strict=True)):
+    first = read_gguf_header(paths[0])
+    metadata = first.metadata
+
+    def read(number: int, path: Path) -> list[StoredTensor]:
+        header = read_gguf_header(path) if number else first
         _check_place(path, header.metadata, number, len(paths), metadata)
-    tensors = by_name(tensor for header in headers for tensor in header.tensors)
+        return header.tensors
+
+    tensors = by_name(starmap(read, enumerate(paths)))
     declared = metadata.integer("split.tensors.count", len(tensors), least=0)
     if len(paths) > 1 and declared != len(tensors):
         raise EngineError(

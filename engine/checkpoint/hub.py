@@ -9,6 +9,7 @@ from huggingface_hub import constants
 
 from engine.checkpoint import quantisations
 from engine.checkpoint.checkpoint import check_formats
+from engine.checkpoint.companions import VOCABULARIES, find_vocabulary
 from engine.checkpoint.files import MAX_HEADER_BYTES, read_fields
 from engine.checkpoint.gguf_header import PEEK_BYTES, peek_architecture, peek_tensors
 from engine.checkpoint.safetensors_set import (
@@ -24,11 +25,9 @@ from engine.checkpoint.transfer import Progress, RemoteFile, hub_failure, size_t
 from engine.errors import EngineError
 from engine.weights import StoredTensor
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model")  # in order of preference
 _SETTINGS = (
     CONFIG,
     GENERATION_CONFIG,
-    INDEX,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -43,18 +42,12 @@ _FIRST_LOOK = 1 << 16
 
 def find_cached(repo: str, quant: str | None) -> Path | None:
     """A complete copy in Hugging Face's cache. The network is not asked for a newer one."""
-    storage = _storage(repo)
-    ref = storage / "refs" / "main"
-    main = ref.read_text(errors="replace").strip() if ref.is_file() else None
-    snapshots = sorted(
-        storage.glob("snapshots/*"), key=lambda path: (path.name != main, -path.stat().st_mtime)
-    )
-    for snapshot in snapshots:
+    for snapshot in _snapshots(repo):
         files = (path for path in snapshot.rglob("*") if path.is_file())
         present = {path.relative_to(snapshot).as_posix() for path in files}
         if quant is None and _is_safetensors(present):
             weights = weight_files(present, read_index(snapshot))
-            if present & set(_VOCABULARIES) and present >= set(weights):
+            if present & set(VOCABULARIES) and present >= set(weights):
                 return snapshot
             continue
         models = quantisations.gguf_models(present)
@@ -62,6 +55,18 @@ def find_cached(repo: str, quant: str | None) -> Path | None:
         if len(models) == 1 and present >= set(shard_names(models[0])):
             return snapshot / models[0]
     return None
+
+
+def find_cached_settings(repo: str) -> Path | None:
+    return next(filter(find_vocabulary, _snapshots(repo)), None)
+
+
+def download_settings(repo: str, on_status: Callable[[str], None]) -> Path:
+    """Fetch a model's configuration and tokenizer without its weights."""
+    on_status(f"Looking up {repo} on Hugging Face")
+    commit, files = _list_files(repo)
+    _fetch_all([files[name] for name in _settings_among(files)], _storage(repo), on_status)
+    return _storage(repo) / "snapshots" / commit
 
 
 def download(
@@ -83,8 +88,7 @@ def download(
 
     if quant is None and _is_safetensors(files):
         # Weights come last, so that a cache which has them has everything.
-        vocabulary = [name for name in _VOCABULARIES if name in files][:1]
-        fetch([name for name in _SETTINGS if name in files] + vocabulary)
+        fetch([INDEX] * (INDEX in files) + _settings_among(files))
         check_architecture(read_fields(snapshot / CONFIG).text("model_type"), repo)
         fetch(weight_files(files, read_index(snapshot)))
         path = snapshot
@@ -102,6 +106,22 @@ def download(
     (storage / "refs").mkdir(exist_ok=True)
     (storage / "refs" / "main").write_text(commit)
     return path
+
+
+def _snapshots(repo: str) -> list[Path]:
+    """The main branch's, then the newest first."""
+    storage = _storage(repo)
+    ref = storage / "refs" / "main"
+    main = ref.read_text(errors="replace").strip() if ref.is_file() else None
+    return sorted(
+        storage.glob("snapshots/*"), key=lambda path: (path.name != main, -path.stat().st_mtime)
+    )
+
+
+def _settings_among(names: Collection[str]) -> list[str]:
+    """The vocabulary comes last, so that a cache which has it has them all."""
+    vocabulary = [name for name in VOCABULARIES if name in names][:1]
+    return [name for name in _SETTINGS if name in names] + vocabulary
 
 
 def _remote_tensors(file: RemoteFile) -> list[StoredTensor]:

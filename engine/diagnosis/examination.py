@@ -25,7 +25,7 @@ def examine(
     if self_test and machine.gpus.cards:
         store.forget()
     if model is not None:
-        yield from check_model(model, settings.chat_template, request, machine, on_status)
+        yield from check_model(model, settings, machine, on_status)
     else:
         try:
             usable_cards(machine, request)

@@ -4,41 +4,42 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from engine.checkpoint import Checkpoint, open_checkpoint
+from engine.api.opening import describe_layers, open_files
+from engine.checkpoint import Checkpoint
 from engine.diagnosis.report import Finding, failure
 from engine.errors import EngineError
 from engine.layers.decoder import Decoder
 from engine.measurement.jobs import Progress
 from engine.measurement.survey import survey_machine
-from engine.models import build_decoder
 from engine.placement.machine import Machine
 from engine.placement.obstacles import Obstacle
 from engine.placement.planner import Placement, Request, place
 from engine.placement.sizes import show_size
+from engine.settings import Settings
 from engine.text import load_chat_template, load_tokenizer
 
 SAMPLE = "Hello, world: 123 é 你好"
 
 
 def check_model(
-    name: str, template: str | None, request: Request, machine: Machine, on_status: Progress
+    name: str, settings: Settings, machine: Machine, on_status: Progress
 ) -> Iterator[Finding]:
     """Each part is checked even if another fails, so that one run names every fault."""
     try:
-        checkpoint = open_checkpoint(name, download=False)
+        checkpoint = open_files(name, settings, None)
     except EngineError as error:
         yield failure("Model files", str(error))
         return
     yield _files(checkpoint)
     decoder = None
     try:
-        decoder = build_decoder(checkpoint)
+        decoder = describe_layers(checkpoint, settings)
         yield _architecture(checkpoint, decoder)
     except EngineError as error:
         yield failure("Architecture", str(error))
-    yield from _text(checkpoint, template)
+    yield from _text(checkpoint, settings.chat_template)
     if decoder:
-        yield from _placement(decoder, request, machine, on_status)
+        yield from _placement(decoder, settings.placement_request(), machine, on_status)
 
 
 def _files(checkpoint: Checkpoint) -> Finding:

@@ -41,6 +41,11 @@ class Request:
         self._check_size()
 
     @property
+    def tokens(self) -> int | None:
+        """Of KV, for all sequences together."""
+        return self.kv_tokens or self.context
+
+    @property
     def ranks(self) -> int | None:
         if len(self._names) > 1 or self.card_indices:
             return len(self._names)

@@ -102,13 +102,10 @@ def load_chat_template(
     """`override` is a Jinja file, or a JSON file with a `chat_template` key."""
     if override is not None:
         candidates = [Path(override).expanduser()]
-    elif checkpoint.is_gguf:
-        candidates = []
-        if source := checkpoint.config.text("tokenizer.chat_template", ""):
-            return ChatTemplate(source, tokenizer, str(checkpoint.path))
     else:
         names = ("chat_template.jinja", TOKENIZER_CONFIG, "chat_template.json")
-        candidates = [path for name in names if (path := checkpoint.path / name).exists()]
+        paths = (folder / name for folder in checkpoint.text_folders for name in names)
+        candidates = [path for path in paths if path.exists()]
     for path in candidates:
         source = read_text(path)
         if path.suffix == ".json":
@@ -118,6 +115,8 @@ def load_chat_template(
             return ChatTemplate(source, tokenizer, str(path))
         if override is not None or path.suffix != ".json":
             raise EngineError(f"{path} holds no chat template. {_REMEDY}")
+    if source := checkpoint.config.text("tokenizer.chat_template", ""):
+        return ChatTemplate(source, tokenizer, str(checkpoint.path))
     raise EngineError(
         f"{checkpoint.path} has no chat template, so it may be a base model. "
         "Use the model's instruct version, or give a Jinja template file with --chat-template."

@@ -3,7 +3,8 @@
 from engine.checkpoint.fields import Fields
 from engine.checkpoint.files import damaged
 from engine.errors import EngineError
-from engine.text.builders import NORMAL, SPLITTINGS, UNUSED, byte_level_bpe, sentencepiece_bpe
+from engine.text.builders import NORMAL, UNUSED, byte_level_bpe, sentencepiece_bpe
+from engine.text.splittings import KIMI, SPLITTINGS
 from engine.text.tokenizer import Tokenizer
 
 _PREFIX = "tokenizer.ggml."
@@ -32,7 +33,8 @@ def gguf_tokenizer(metadata: Fields) -> Tokenizer:
             )
         metadata.require(f"{_PREFIX}pre", *SPLITTINGS)
         splitting = SPLITTINGS[metadata.text(f"{_PREFIX}pre")]
-        merges = metadata.list_of(str, f"{_PREFIX}merges")
+        # Kimi's ids say all, and some of its files have no merges.
+        merges = None if splitting is KIMI else metadata.list_of(str, f"{_PREFIX}merges")
         backend, adds_start = byte_level_bpe(tokens, kinds, merges, splitting), splitting.adds_start
 
     def token_id(name: str) -> int | None:

@@ -31,6 +31,12 @@ _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))
 }
+_SPELLING_OF = {byte: character for character, byte in _BYTE_OF.items()}
+
+
+def spell_bytes(data: bytes) -> str:
+    """As a byte-level BPE's vocabulary does."""
+    return data.decode("latin-1").translate(_SPELLING_OF)
 
 
 class Tokenizer:
@@ -118,6 +124,15 @@ class Tokenizer:
         while found:  # again, for spellings that overlap
             text, found = self._control_pattern.subn(lambda m: m[0][0] + _BREAK + m[0][1:], text)
         return text
+
+    @property
+    def size(self) -> int:
+        return int(self._backend.get_vocab_size())
+
+    def spelling(self, id: int) -> str | None:
+        """As the vocabulary has it."""
+        spelling: str | None = self._backend.id_to_token(id)
+        return spelling
 
     def token_bytes(self, id: int) -> bytes:
         """Empty for the ids with which a model pads its vocabulary."""

@@ -8,6 +8,7 @@ from engine.errors import EngineError
 from engine.measurement import store, survey
 from engine.placement.machine import CardSpeed, Driver
 from engine.placement.request import Request
+from engine.settings import Settings
 from tests.placement.described import card, machine
 from tests.tiny_models import tiny_model
 
@@ -119,7 +120,7 @@ def test_a_failed_measurement_is_reported_and_left_to_assumption(monkeypatch, pa
 
 def test_the_doctor_marks_the_candidates_speeds_as_predictions(measured, tmp_path):
     model = tiny_model("granitemoe").write_gguf(tmp_path / "model.gguf")
-    *_, finding = check_model(str(model), None, Request(), TWO, lambda text: None)
+    *_, finding = check_model(str(model), Settings(), TWO, lambda text: None)
     assert finding.summary.startswith("Decoding, predicted from measured")
     assert [each["split"] for each in finding.data["candidates"]] == [None, "layer", "tensor"]
     assert finding.summary.count("chosen") == 1

@@ -36,7 +36,17 @@ def tokenizer(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama-spm", "llama-bpe", "qwen2", "refact", "starcoder", "gpt-2"]
+    "name",
+    [
+        "llama-spm",
+        "llama-bpe",
+        "qwen2",
+        "refact",
+        "starcoder",
+        "gpt-2",
+        "deepseek-llm",
+        "deepseek-coder",
+    ],
 )
 def test_peer_vectors(name):
     stem = peer_models_folder() / f"ggml-vocab-{name}.gguf"
