@@ -214,6 +214,7 @@ GENERATION_FLAGS = (
     Flag("frequency-penalty", float, "X", "lower them by X for each time that they came"),
     Flag("seed", int, "N", "make sampling repeatable"),
     Flag("stop", str, "TEXT", "end the reply before TEXT; may be given again", repeats=True),
+    Flag("reasoning-effort", str, "LEVEL", "none, low, medium or high, for models that reason"),
 )
 
 

@@ -51,7 +51,7 @@ def check_names(options: Options, kind: type) -> None:
 
 def options_from_flags(parsed: argparse.Namespace) -> ChatOptions:
     """Bad values are refused here, before any model is opened."""
-    given = {name: value for name, value in vars(parsed).items() if name in Options.__annotations__}
+    given = {name: value for name, value in vars(parsed).items() if name in ChatOptions.__annotations__}
     options = cast(ChatOptions, given)
     make_request((0,), options, Sampling(), frozenset())
     stop_strings(options)
