@@ -1,0 +1,1 @@
+"""Each API's requests, read into a `Generation`, and its answers, written by a `Reply`."""
