@@ -55,12 +55,13 @@ bool q4_0(const float* x, uint8_t* __restrict out) {
   }
   const float scale = x[first] / -8, factor = inverse(scale);
   if (!store_scale(scale, out)) return false;
-  uint8_t levels[kGroup];
-  for (int i = 0; i < kGroup; ++i) {
-    const int level = int(x[i] * factor + 8.5f);
-    levels[i] = uint8_t(level < 15 ? level : 15);
+  const auto level = [&](int i) {
+    const int rounded = int(x[i] * factor + 8.5f);
+    return rounded < 15 ? rounded : 15;
+  };
+  _Pragma("GCC unroll 1") for (int i = 0; i < 16; ++i) {
+    out[2 + i] = uint8_t(level(i) | level(16 + i) << 4);
   }
-  for (int i = 0; i < 16; ++i) out[2 + i] = uint8_t(levels[i] | levels[16 + i] << 4);
   return true;
 }
 
@@ -68,8 +69,13 @@ bool q4_0(const float* x, uint8_t* __restrict out) {
 using Lanes = float __attribute__((vector_size(32)));
 using Integers = int32_t __attribute__((vector_size(32)));
 
+#ifdef __AVX__  // GCC would compare and blend.
+Lanes least(Lanes a, Lanes b) { return __builtin_ia32_minps256(a, b); }
+Lanes most(Lanes a, Lanes b) { return __builtin_ia32_maxps256(a, b); }
+#else
 Lanes least(Lanes a, Lanes b) { return a < b ? a : b; }
 Lanes most(Lanes a, Lanes b) { return a > b ? a : b; }
+#endif
 Lanes inverse(Lanes x) { return x > 1e-30f ? 1 / x : Lanes{}; }
 Lanes nearest(Lanes x, float top) {
   return (least(most(x, Lanes{}), Lanes{} + top) + 0x1p23f) - 0x1p23f;
