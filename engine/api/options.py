@@ -51,7 +51,9 @@ def check_names(options: Options, kind: type) -> None:
 
 def options_from_flags(parsed: argparse.Namespace) -> ChatOptions:
     """Bad values are refused here, before any model is opened."""
-    given = {name: value for name, value in vars(parsed).items() if name in ChatOptions.__annotations__}
+    given = {
+        name: value for name, value in vars(parsed).items() if name in ChatOptions.__annotations__
+    }
     options = cast(ChatOptions, given)
     make_request((0,), options, Sampling(), frozenset())
     stop_strings(options)
@@ -87,6 +89,10 @@ def _bias_pairs(bias: Any) -> tuple[tuple[int, float], ...]:
     expected = f"a mapping from token ids to numbers from -{MAX_BIAS} to {MAX_BIAS}"
     require("logit_bias", bias, isinstance(bias, Mapping), expected)
     for token, amount in bias.items():
-        holds = isinstance(token, Integral) and isinstance(amount, Real) and abs(amount) <= MAX_BIAS
+        holds = (
+            isinstance(token, Integral)
+            and isinstance(amount, Real)
+            and abs(cast(float, amount)) <= MAX_BIAS
+        )
         require("logit_bias", {token: amount}, holds, expected)
     return tuple((int(token), float(amount)) for token, amount in bias.items())

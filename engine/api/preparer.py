@@ -71,7 +71,7 @@ class Preparer:
             repeats = several and not isinstance(options.get("tool_choice"), Mapping)
             request = self._constrained(request, syntax, prompt.phase, schema, allowed, repeats)
         elif tools and not allowed:
-            request = _without_calls(request, syntax)
+            request = _banning(request, self._format.call_tokens)
         reader = partial(
             ReplyReader,
             self._model.tokenizer,
@@ -129,6 +129,9 @@ class Preparer:
                 "To be continued, the last message must be the assistant's text.",
             )
         self._model.check_length(_characters([plain, tools, variables]))
+        # Where calls can be banned, the tools stay in the prompt, and so the cache stays valid.
+        if tools and options.get("tool_choice") == "none" and not self._format.call_tokens:
+            tools = []
         return Chat(plain, tools, effort, variables, prefill)
 
     def _encode(self, chat: Chat, history: Sequence[int]) -> tuple[list[int], Prompt]:
@@ -145,7 +148,7 @@ class Preparer:
         model, prompt = self._model, tuple(map(operator.index, tokens))
         request = make_request(prompt, options, model.sampling, model.tokenizer.end_ids)
         request.check_fits(model.placement.plan.context)
-        biased = [token for token, _ in getattr(request.sampling, "logit_bias", ())]
+        biased = [token for token, _ in request.sampling.logit_bias]
         for field, ids in (("prompt", prompt), ("logit_bias", biased)):
             try:
                 model.check_ids(ids)
@@ -200,12 +203,8 @@ def _chosen_tools(
     return {} if choice == "none" else allowed, choice == "required"
 
 
-def _without_calls(request: Request, syntax: Syntax) -> Request:
-    """The tools stay in the prompt, and so in the cache. The tokens that begin a call are banned."""
-    if syntax.tools is None or syntax.has_channels:
-        return request
-    openers = (syntax.tokens[word] for word in syntax.tools.openers if word in syntax.tokens)
-    bias = dict(request.sampling.logit_bias) | dict.fromkeys(openers, -MAX_BIAS)
+def _banning(request: Request, tokens: list[int]) -> Request:
+    bias = dict(request.sampling.logit_bias) | dict.fromkeys(tokens, -MAX_BIAS)
     return replace(request, sampling=replace(request.sampling, logit_bias=tuple(bias.items())))
 
 

@@ -12,6 +12,7 @@ from engine.replies.values import Schema, allowed_types, typed_json
 
 _NAME = re.compile(rf'[^\s<>"`{{\[{CONTROLS}]*')
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_CALL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
 
 
 def tool_name(written: str, tools: Mapping[str, Schema]) -> str:
@@ -161,6 +162,8 @@ class CallReader:
             return False
         name, arguments, started = "", None, False
         while (key := (yield from self._key())) is not None:
+            if not (announced or started or key in _CALL_KEYS):
+                return False  # at once, so that an answer in JSON streams
             known = name in self._tools or (announced and bool(name))
             if key in _ARGUMENT_KEYS and known and not started and (yield from scanner.sees("{")):
                 self._start(name)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 
 from engine.errors import RequestError
+from engine.replies.deep_schemas import MAX_REFERENCE_DEPTH, on_large_stack, reference_depth
 from engine.replies.formats import Phase, ToolFormat, to_json
 from engine.replies.syntax import Syntax
 from engine.replies.values import Schema, allowed_types, properties
@@ -27,7 +28,7 @@ class GrammarWriter:
         if row and phase != "answer":
             thought = self._text_until(row.closing)
             if phase == "start":
-                thought = f"({self._literal(row.opening)} {thought})?"
+                thought = f"({self._gap(phase)} {self._literal(row.opening)} {thought})?"
             start = thought + " " + start
         # Left to itself, llguidance would choose the tokens of fixed text, without our tokenizer.
         return "\n".join(('%llguidance {"no_forcing": true}', f"start: {start}", *self._rules))
@@ -97,7 +98,11 @@ class GrammarWriter:
         options = {"whitespace_pattern": _SPACE, "lenient": lenient, "coerce_one_of": lenient}
         try:
             expression = f"%json {json.dumps({**schema, 'x-guidance': options}, allow_nan=False)}"
-            problem = LLMatcher.validate_grammar(f"start: {expression}")
+            if reference_depth(schema) > MAX_REFERENCE_DEPTH:
+                raise ValueError(
+                    f"the depths of its references add up to over {MAX_REFERENCE_DEPTH}"
+                )
+            problem = on_large_stack(lambda: LLMatcher.validate_grammar(f"start: {expression}"))
         except (TypeError, ValueError, RecursionError) as error:
             problem = str(error)
         if problem:

@@ -2,11 +2,13 @@
 
 import threading
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from engine.errors import EngineError
+from engine.replies.deep_schemas import on_large_stack
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -59,7 +61,8 @@ class LarkGrammar:
 
         # Verbose errors would quote the reply.
         limits = LLParserLimits(verbose_errors=False)
-        return Matcher(LLMatcher(vocabulary.tokenizer(), self.source, log_level=0, limits=limits))
+        build = partial(LLMatcher, vocabulary.tokenizer(), self.source, log_level=0, limits=limits)
+        return Matcher(on_large_stack(build))
 
 
 class Matcher:
@@ -70,7 +73,8 @@ class Matcher:
     def mask(self, logits: np.ndarray) -> None:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        np.putmask(logits, np.unpackbits(~bits, count=len(logits), bitorder="little"), -np.inf)
+        ruled_out = np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool)
+        np.putmask(logits, ruled_out, -np.inf)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)

@@ -36,9 +36,20 @@ class Sampler:
         penalties = (sampling.repetition_penalty, sampling.presence_penalty)
         neutral = penalties == (1, 0) and sampling.frequency_penalty == 0
         self._penalties = None if neutral else _Penalties(sampling, prompt)
+        self._biased = np.array([token for token, _ in sampling.logit_bias], np.intp)
+        self._biases = np.array([amount for _, amount in sampling.logit_bias], np.float32)
 
     def sample(self, logits: np.ndarray) -> int:
         """`logits` is changed meanwhile, and put back."""
+        if not len(self._biased):
+            return self._penalise_and_choose(logits)
+        original = logits[self._biased]
+        logits[self._biased] = original + self._biases
+        token = self._penalise_and_choose(logits)
+        logits[self._biased] = original
+        return token
+
+    def _penalise_and_choose(self, logits: np.ndarray) -> int:
         if self._penalties is None:
             return self._choose(logits)
         seen = self._penalties.tokens
@@ -66,9 +77,11 @@ class Sampler:
         weights = _weights(values, best, sampling.temperature)
         if 0 < sampling.top_k < len(values):
             weights *= values >= _kth_largest(values, sampling.top_k)
-        cutoff = max(sampling.min_p, _nucleus_cutoff(weights, sampling.top_p))
-        if cutoff:
-            weights *= weights >= cutoff
+        if sampling.top_p < 1:
+            nucleus = _nucleus(weights, sampling.top_p)
+            tokens, weights = nucleus if tokens is None else tokens[nucleus], weights[nucleus]
+        if sampling.min_p:
+            weights *= weights >= sampling.min_p
         chosen = _draw(weights, self._random.random())
         return chosen if tokens is None else int(tokens[chosen])
 
@@ -89,7 +102,8 @@ class _Penalties:
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         self._sampling = sampling
-        seen = set(prompt) if sampling.repetition_penalty != 1 else set()
+        # In order, so that the logits are read from start to end.
+        seen = sorted(set(prompt)) if sampling.repetition_penalty != 1 else []
         self._slots = {token: slot for slot, token in enumerate(seen)}
         self.tokens = np.fromiter(self._slots, np.intp, len(seen))
         self._deductions = np.zeros(len(seen), np.float32)
@@ -97,7 +111,9 @@ class _Penalties:
 
     def apply(self, logits: np.ndarray) -> np.ndarray:
         factor = self._sampling.repetition_penalty
-        scaled: np.ndarray = np.where(logits > 0, logits / factor, logits * factor)
+        # A positive logit is divided and a negative one multiplied, with no branch to mispredict.
+        pick = np.minimum if factor > 1 else np.maximum
+        scaled: np.ndarray = pick(logits / factor, logits * factor)
         scaled -= self._deductions
         return scaled
 
@@ -154,18 +170,18 @@ def _weights(logits: np.ndarray, best: float, temperature: float) -> np.ndarray:
     return weights
 
 
-def _nucleus_cutoff(weights: np.ndarray, top_p: float) -> float:
-    """The least weight among the likeliest tokens that add up to `top_p`."""
-    if top_p == 1:
-        return 0.0
+def _nucleus(weights: np.ndarray, top_p: float) -> np.ndarray:
+    """The indices of the likeliest tokens that add up to `top_p`."""
     needed = top_p * float(weights.sum())
     # Most of the mass is in few tokens, so look among those first.
-    for floor in (1e-3, 1e-5, 0.0):
-        head = np.sort(weights[weights > floor])[::-1]
-        mass = head.cumsum(dtype=np.float64)
-        if mass[-1] >= needed:
+    for floor in (1e-3, 1e-4, 1e-5, 1e-6, 0.0):
+        indices = np.flatnonzero(weights > floor)
+        head = weights[indices]
+        if head.sum(dtype=np.float64) >= needed:
             break
-    return float(head[min(int(mass.searchsorted(needed)), len(head) - 1)])
+    ranked = np.sort(head)[::-1]
+    last = min(int(ranked.cumsum(dtype=np.float64).searchsorted(needed)), len(ranked) - 1)
+    return indices.compress(head >= ranked[last])
 
 
 def _draw(weights: np.ndarray, fraction: float) -> int:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from engine.errors import EngineError, RequestError
-from engine.replies.formats import CHANNELS, Phase
+from engine.replies.formats import CHANNELS, HARMONY, Phase
 from engine.replies.syntax import Syntax
 from engine.text.adaptation import Tool, adapt
 from engine.text.chat_template import ChatTemplate
@@ -66,6 +66,15 @@ class ChatFormat:
             )
         tokens = self._tokenizer.added_tokens, self._tokenizer.control_ids
         return Syntax(self._traits.tool_format, self._traits.reasoning_format, *tokens)
+
+    @cached_property
+    def call_tokens(self) -> list[int]:
+        """Tokens without which the model begins no call. Some formats have none."""
+        row = self._traits.tool_format
+        if row is None or row is HARMONY or row.call.startswith("{"):
+            return []
+        tokens = self.tool_syntax.tokens
+        return [tokens[word] for word in row.openers if word in tokens]
 
     def render(self, chat: Chat) -> Prompt:
         """The text to show. `encode` tells a message's words from control tokens."""

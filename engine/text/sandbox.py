@@ -15,8 +15,9 @@ from typing import Any
 
 import psutil
 from jinja2 import Template, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -107,7 +108,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("+", "*", "**", "%"))
 
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **settings: Any) -> None:
-        super().__init__(**settings)
+        super().__init__(optimized=False, **settings)  # folding costs more than it saves
         del self.globals["lipsum"]
         self.filters.update(filters)
         for name in _GROWING & self.filters.keys():
@@ -117,7 +118,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             self.filters[_filter_name(helper)] = helper
 
     @staticmethod
-    def concat(parts: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(parts: Iterable[str]) -> str:
         """Jinja joins the output of a macro or a block with this."""
         return _concatenate(parts)
 

@@ -18,6 +18,8 @@ def softmax(logits):
 def reference_probabilities(logits, sampling, prompt, reply):
     """The definitions, in float64, with full sorts."""
     logits = logits.astype(np.float64)
+    for token, amount in sampling.logit_bias:
+        logits[token] += amount
     for token in {*prompt, *reply}:
         logits[token] *= sampling.repetition_penalty ** (-1 if logits[token] > 0 else 1)
     for token, count in Counter(reply).items():
@@ -45,6 +47,7 @@ samplings = st.builds(
     presence_penalty=st.sampled_from([0, 1.5, -0.5]),
     frequency_penalty=st.sampled_from([0, 0.4]),
     seed=st.integers(0, 2**32),
+    logit_bias=st.sampled_from([(), (), ((1, 6.0), (4, -100.0))]),
 )
 
 

@@ -11,7 +11,8 @@ import pytest
 from engine import Engine, Settings
 from engine.terminal.chat_session import ChatSession
 from engine.terminal.status import Status
-from tests.tiny_models import tiny_model
+from tests.end_to_end.programs import scripted_model
+from tests.tiny_models import TEMPLATE, tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +87,8 @@ def test_mistakes_are_explained_and_keep_the_chat(chat):
         "/save no/such/folder.json": "Cannot save",
         "/load missing.json": "missing.json",
         "/clear all": "takes nothing",
+        "/think": "no switch for reasoning",
+        "/think hard": "one of on, off",
         "broken \ud800": "not valid Unicode",
     }
     messages, notes = chat("/retry", "one", *mistakes, "", "/help")
@@ -116,10 +119,17 @@ def test_ctrl_c_in_decode_keeps_the_reply_so_far_and_just_after_it_does_nothing(
 
 
 def test_ctrl_c_in_prefill_keeps_the_message_and_the_work(chat, engine, monkeypatch):
-    in_prefill = interrupt_at(monkeypatch, engine, "_on_progress")
+    def after_a_chunk(task, fraction):
+        if fraction > 0.3:
+            monkeypatch.setattr(engine, "_on_progress", lambda *_: None)
+            press_ctrl_c()
+
+    def in_prefill():
+        monkeypatch.setattr(engine, "_on_progress", after_a_chunk)
+
     messages, notes = chat("one", in_prefill, "Z" * 700, "briefly")
     assert messages[::2] == ["one", "Z" * 700 + "\n\nbriefly"]
-    assert int(re.findall(r"(\d+) cached", notes)[-1]) > 512
+    assert int(re.findall(r"(\d+) cached", notes)[-1]) > 0.3 * 700
 
 
 def test_the_chat_survives_its_worker(chat, engine):
@@ -136,3 +146,19 @@ def test_the_chat_survives_its_worker(chat, engine):
 def test_an_interrupted_retry_keeps_the_earlier_reply(chat, engine, monkeypatch):
     messages, _ = chat("one", interrupt_at(monkeypatch, engine, "_on_progress"), "/retry")
     assert len(messages[1]) == 20
+
+
+def test_reasoning_is_shown_apart_switched_and_kept_out_of_the_chat(tmp_path, capsys):
+    # The prompt opens the reasoning, and the model goes on from its last newline.
+    model = scripted_model("ö</think>🦊龘".encode())
+    model.template = TEMPLATE + "{{ '<think>\n' }}"
+    saved = tmp_path / "chat.json"
+    lines = iter(["one", "/think", "two", "/think", f"/save {saved}", "/exit"])
+    with Engine(model.write_gguf(tmp_path / "m.gguf"), Settings("cpu", 1)) as engine:
+        ChatSession(engine, [], {"temperature": 0}, Status()).run(lambda: next(lines))
+    answers, notes = capsys.readouterr()
+    assert answers.startswith("🦊龘\n")
+    assert notes.count("[Reasoning]\n| ö\n\n") == 1
+    assert re.findall(r"Reasoning is (\w+)", notes) == ["off", "on"]
+    reply = json.loads(saved.read_text("utf-8"))["messages"][1]
+    assert reply == {"role": "assistant", "content": "🦊龘"}

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from jinja2.sandbox import SecurityError
 
 from engine.checkpoint import open_checkpoint
 from engine.errors import EngineError
@@ -40,30 +41,39 @@ def tokenizer(folder):
     return load_tokenizer(open_checkpoint(str(folder)))
 
 
-def test_real_templates_render_as_in_transformers(folder, tokenizer):
+def test_every_real_template_renders_as_in_transformers(folder, tokenizer):
     reference = pytest.importorskip("transformers").PreTrainedTokenizerFast.from_pretrained(folder)
-    families = ("granite", "qwen", "llama", "mistral", "smollm")
-    paths = sorted(peer_models_folder().glob("*.jinja"))
-    compared = 0
-    for path in (path for path in paths if any(name in path.name.lower() for name in families)):
+    tools = {"tools": [{"type": "function", "function": TOOL}]}
+    function = {"name": "météo", "arguments": {"city": "Köln"}}
+    call = {"id": "abcdefghi", "type": "function", "function": function}
+    called = [
+        *CHAT,
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "abcdefghi", "content": "<12 °C>"},
+    ]
+    cases = [(CHAT, {}), (HI, {"enable_thinking": False}), (CHAT, tools), (called, tools)]
+    paths, compared = sorted(peer_models_folder().glob("*.jinja")), 0
+    for path in paths:
         source = path.read_text(encoding="utf-8")
         template = ChatTemplate(source, tokenizer, path.name)
-        for variables in ({}, {"tools": [{"type": "function", "function": TOOL}]}):
+        for messages, variables in cases:
             try:
                 expected = reference.apply_chat_template(
-                    CHAT,
+                    messages,
                     chat_template=source,
                     tokenize=False,
                     add_generation_prompt=True,
                     **variables,
                 )
+            except SecurityError:  # we let a template change a list of its own
+                continue
             except Exception:
                 with pytest.raises(EngineError):
-                    template.render(CHAT, **variables)
+                    template.render(messages, **variables)
                 continue
-            assert template.render(CHAT, **variables) == expected, path.name
+            assert template.render(messages, **variables) == expected, path.name
             compared += 1
-    assert compared > 30
+    assert compared > 0.85 * len(cases) * len(paths)
 
 
 @pytest.mark.parametrize("container", ["gguf", "safetensors"])
@@ -191,6 +201,12 @@ def test_a_template_that_never_ends_is_refused(tokenizer, source, monkeypatch):
         "{{ '{:>99999999999}'.format(1) }}",
         "{{ ('x' * 999999) | replace('x', 'y' * 999999) }}",
         "{{ ('x' * 999999).join('y' * 999999) }}",
+        "{% set s = 'x' * 999999 %}{{ (" + "s ~ " * 999 + "s) | length }}",
+        "{% set s = 'x' * 999999 %}{{ (" + "s + " * 9 + "s) | length }}",
+        "{% set s = 'x' * 999999 %}{{ [" + "s, " * 999 + "] }}",
+        "{% macro f(s) %}{% for i in range(999) %}{{ s }}{% endfor %}{% endmacro %}"
+        "{{ f('x' * 999999) | length }}",
+        "{% set n = namespace(l=[]) %}" + FOREVER.replace("BODY", "{{ n.l.append('x' * 99999) }}"),
     ],
     ids=lambda source: source[:50],
 )
@@ -206,3 +222,19 @@ def test_the_limits_grow_with_the_chat(tokenizer):
     )
     chat = [{"role": "user", "content": "x" * 20_000} for _ in range(500)]
     assert json.loads(ChatTemplate(source, tokenizer, "t").render(chat)) == chat
+
+
+def test_a_template_that_holds_many_large_values_is_refused(tokenizer, monkeypatch):
+    monkeypatch.setattr(sandbox, "SPARE_MEMORY", 0)
+    held = "".join(f"{{% set s{number} = s ~ {number} %}}" for number in range(300))
+    with pytest.raises(EngineError, match=r"takes over \d+ MiB of memory"):
+        ChatTemplate("{% set s = messages[0].role * 999999 %}" + held, tokenizer, "t").render(HI)
+
+
+def test_a_list_in_a_namespace_can_change_and_the_messages_cannot(tokenizer):
+    source = (
+        "{% set n = namespace(l=messages) %}{{ n.l.pop(0).role }} {{ n.l }} {{ messages[0].role }}"
+    )
+    assert ChatTemplate(source, tokenizer, "t").render(HI) == "user [] user"
+    with pytest.raises(EngineError, match="unsafe"):
+        ChatTemplate("{{ messages[0].l.pop() }}", tokenizer, "t").render([{"l": [1]}])
