@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal, TypedDict, cast
 
+from engine.replies.formats import EFFORTS
 from engine.runtime.requests import Request, Sampling, require
 
 MAX_BIAS = 100
@@ -57,6 +58,7 @@ def options_from_flags(parsed: argparse.Namespace) -> ChatOptions:
     options = cast(ChatOptions, given)
     make_request((0,), options, Sampling(), frozenset())
     stop_strings(options)
+    reasoning_effort(options)
     return options
 
 
@@ -83,6 +85,12 @@ def stop_strings(options: Options) -> tuple[str, ...]:
     for each in stops:
         require("stop", each, isinstance(each, str) and each != "", "text that is not empty")
     return stops
+
+
+def reasoning_effort(options: ChatOptions) -> str | None:
+    effort = options.get("reasoning_effort")
+    require("reasoning_effort", effort, effort in (None, *EFFORTS), f"one of {', '.join(EFFORTS)}")
+    return effort
 
 
 def _bias_pairs(bias: Any) -> tuple[tuple[int, float], ...]:

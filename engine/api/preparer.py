@@ -15,6 +15,7 @@ from engine.api.options import (
     Options,
     check_names,
     make_request,
+    reasoning_effort,
     stop_strings,
 )
 from engine.api.prepared import Prepared
@@ -26,7 +27,7 @@ from engine.replies.syntax import Syntax
 from engine.replies.values import Schema
 from engine.runtime.constraint import LarkGrammar, Vocabulary
 from engine.runtime.requests import Request, require
-from engine.text.chat_format import EFFORTS, Chat, ChatFormat, Prompt
+from engine.text.chat_format import Chat, ChatFormat, Prompt
 
 Messages = str | Sequence[Mapping[str, Any]]
 _RESERVED_VARIABLES = frozenset(("messages", "tools", "add_generation_prompt"))
@@ -112,10 +113,6 @@ class Preparer:
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         plain, tools = plain_messages(messages), plain_tools(options.get("tools") or ())
-        effort = options.get("reasoning_effort")
-        require(
-            "reasoning_effort", effort, effort in (None, *EFFORTS), f"one of {', '.join(EFFORTS)}"
-        )
         variables = options.get("chat_template_kwargs") or {}
         is_valid = isinstance(variables, Mapping) and all(
             isinstance(name, str) and name not in _RESERVED_VARIABLES for name in variables
@@ -132,7 +129,7 @@ class Preparer:
         # Where calls can be banned, the tools stay in the prompt, and so the cache stays valid.
         if tools and options.get("tool_choice") == "none" and not self._format.call_tokens:
             tools = []
-        return Chat(plain, tools, effort, variables, prefill)
+        return Chat(plain, tools, reasoning_effort(options), variables, prefill)
 
     def _encode(self, chat: Chat, history: Sequence[int]) -> tuple[list[int], Prompt]:
         self._model.check_ids(history)

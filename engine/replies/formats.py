@@ -172,6 +172,16 @@ REASONING_FORMATS = (
     ReasoningFormat("<think>", "</think>"),
     ReasoningFormat("[THINK]", "[/THINK]"),
 )
+# The reasoning efforts that clients ask for, and the three that templates know.
+EFFORTS = {
+    "none": "low",
+    "minimal": "low",
+    "low": "low",
+    "medium": "medium",
+    "high": "high",
+    "xhigh": "high",
+    "max": "high",
+}
 
 
 def words(layout: str) -> tuple[str, ...]:

@@ -6,23 +6,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from engine.errors import EngineError, RequestError
-from engine.replies.formats import CHANNELS, HARMONY, Phase
+from engine.replies.formats import CHANNELS, EFFORTS, HARMONY, Phase
 from engine.replies.syntax import Syntax
 from engine.text.adaptation import Tool, adapt
 from engine.text.chat_template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from engine.text.traits import Message, Traits
 
-# Templates know three levels.
-EFFORTS = {
-    "none": "low",
-    "minimal": "low",
-    "low": "low",
-    "medium": "medium",
-    "high": "high",
-    "xhigh": "high",
-    "max": "high",
-}
 _CUT = "\ufdd2(continue)"  # marks where a final message ends in the template's output
 
 
