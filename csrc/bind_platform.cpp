@@ -63,6 +63,7 @@ void bind_memory(nb::module_& module) {
       "size"_a, "large_pages"_a = false);
 
   module.def("without_length_limit", without_length_limit, "path"_a);
+  module.def("make_private_folder", make_private_folder, "path"_a);
   nb::class_<FileMapping>(module, "FileMapping")
       .def(nb::init<const std::filesystem::path&>(), "path"_a)
       .def_prop_ro("size", &FileMapping::size)

@@ -124,6 +124,9 @@ class SharedMemory {
 // length. Only long paths on Windows change.
 std::filesystem::path without_length_limit(const std::filesystem::path& path);
 
+// Makes a folder, or takes one of this user's, and closes it and all within to other users.
+void make_private_folder(const std::filesystem::path& path);
+
 // A whole file, read-only, so that it counts against no commit limit and may exceed RAM.
 // Ranges outside the file throw std::out_of_range.
 class FileMapping {

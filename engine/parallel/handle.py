@@ -16,6 +16,8 @@ from engine.parallel.messages import (
     Loaded,
     Loading,
     Report,
+    Save,
+    Saved,
     Submit,
     Vocabulary,
 )
@@ -32,6 +34,10 @@ if TYPE_CHECKING:  # these would delay the first worker's start
 
 T = TypeVar("T")
 CLOSED = "The engine is closed."
+# The longest that closing waits for the disk cache.
+SAVE_SECONDS = 20.0
+# On Windows, Ctrl-C does not interrupt a wait on a lock.
+_WAIT_SLICE = 0.2
 
 
 class Assignment(NamedTuple):
@@ -97,6 +103,8 @@ class TeamHandle:
         self._news_of_load: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._memory: TeamMemory | None = None
         self._relay: Relay | None = None
+        self._saves = False
+        self._saved = threading.Event()
         self._watchdog: Watchdog | None = None
         # Reentrant, since a finalizer may close the engine at any allocation.
         self._failing = threading.RLock()
@@ -148,15 +156,28 @@ class TeamHandle:
 
     def close(self) -> None:
         """Return when the workers have gone, and their memory is free."""
-        self._fail(CLOSED)
-        for worker in self._workers:
-            worker.close()
+        try:
+            if self._saves and self.loaded and self.failure is None:
+                self._save()
+        finally:
+            self._fail(CLOSED)
+            for worker in self._workers:
+                worker.close()
+
+    def _save(self) -> None:
+        self.failure = CLOSED
+        self._fail_jobs(CLOSED)
+        self._workers[0].send(Save())
+        for _ in range(int(SAVE_SECONDS / _WAIT_SLICE)):
+            if self._saved.wait(_WAIT_SLICE):
+                break
 
     def _start(self, model: Assignment) -> None:
         from engine.parallel.watchdog import Watchdog
 
         ranks = model.team.ranks
         self._unsent_vocabulary = model.vocabulary
+        self._saves = model.cache.folder is not None
         self._fractions, self._unloaded = [0.0] * ranks, set(range(ranks))
         with self._failing:
             if self.failure is not None:
@@ -211,7 +232,9 @@ class TeamHandle:
             if worker.ended or not any(other.ended for other in self._workers):
                 self._fail(f"{worker.name} failed: {error}")
 
-    def _deliver(self, rank: int, message: Report | Loading | Loaded | Failed | Pulse) -> None:
+    def _deliver(
+        self, rank: int, message: Report | Loading | Loaded | Saved | Failed | Pulse
+    ) -> None:
         assert self._watchdog
         match message:
             case Report(events, statistics):
@@ -229,6 +252,8 @@ class TeamHandle:
                     self.loaded = True
                     self._watchdog.note_loaded()
                 self._news_of_load.put(None)
+            case Saved():
+                self._saved.set()
             case Failed(cause):
                 raise EngineError(cause)
 
@@ -250,6 +275,7 @@ class TeamHandle:
             if self._watchdog:
                 self._watchdog.stop()
             self._memory = self._relay = None
+        self._saved.set()
         self._news_of_load.put(None)
         self._fail_jobs(self.failure)
         if is_fault:
@@ -263,9 +289,8 @@ class TeamHandle:
 
 
 def _take(source: queue.SimpleQueue[T]) -> T:
-    # On Windows, Ctrl-C does not interrupt a wait on a lock.
     while True:
         try:
-            return source.get(timeout=0.2)
+            return source.get(timeout=_WAIT_SLICE)
         except queue.Empty:
             pass

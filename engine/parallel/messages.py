@@ -37,6 +37,14 @@ class Cancel(NamedTuple):
     key: int
 
 
+class Save(NamedTuple):
+    """The front is about to end the team. Rank 0 answers with Saved."""
+
+
+class Saved(NamedTuple):
+    pass
+
+
 class Loading(NamedTuple):
     fraction: float
 

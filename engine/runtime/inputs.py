@@ -16,6 +16,7 @@ class StepShape:
     tokens: int
     outputs: int
     rows: Sequence[range]  # of each span
+    lengths: Sequence[int]  # of each span's sequence, after the step
 
     @staticmethod
     def of(spans: Sequence[Span], plan: Plan) -> "StepShape":
@@ -34,7 +35,7 @@ class StepShape:
             and outputs <= plan.step_outputs
         ):
             raise ValueError("the step is empty, or larger than the plan allows")
-        return StepShape(tokens, outputs, rows)
+        return StepShape(tokens, outputs, rows, [span.start + len(span.tokens) for span in spans])
 
 
 class StepInputs:
@@ -74,7 +75,8 @@ class StepInputs:
         ops.upload(self._rotation[:tokens], rotation)
         ops.upload(self._tables[:used], self._uploaded_tables[:used])
         index, sequence, _, page_table = self._split(self._uploaded_tables)
-        return hidden, Batch(index[:tokens], sequence[:tokens], page_table, rotation, shape.rows)
+        tables = index[:tokens], sequence[:tokens], page_table
+        return hidden, Batch(*tables, rotation, shape.rows, shape.lengths)
 
     def output_rows(self, shape: StepShape) -> Buffer:
         return self._split(self._uploaded_tables)[2][: shape.outputs]

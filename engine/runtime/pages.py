@@ -1,35 +1,33 @@
 """Hands out the pages of the KV cache."""
 
-from collections.abc import Iterable
+import heapq
 
 
 class PageAllocator:
-    """A page may have several holders, and only a sole holder may write to it."""
+    """The lowest free page goes first, so that the highest stay untouched or can be lent."""
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._holders = [0] * count
-        # A stack: pages that were used before are used again, so untouched ones cost no RAM.
-        self._free = list(reversed(range(count)))
+        self.extent = 0  # one more than the highest page taken
+        self._taken = [False] * count
+        self._free = list(range(count))  # a heap
 
     @property
     def free(self) -> int:
         return len(self._free)
 
+    @property
+    def has_gap(self) -> bool:
+        return bool(self._free) and self._free[0] < self.extent
+
     def take(self) -> int:
-        page = self._free.pop()
-        self._holders[page] = 1
+        page = heapq.heappop(self._free)
+        self._taken[page] = True
+        self.extent = max(self.extent, page + 1)
         return page
 
-    def share(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._holders[page] += 1
-
-    def is_shared(self, page: int) -> bool:
-        return self._holders[page] > 1
-
-    def release(self, pages: list[int]) -> None:
-        for page in reversed(pages):
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                self._free.append(page)
+    def release(self, page: int) -> None:
+        self._taken[page] = False
+        heapq.heappush(self._free, page)
+        while self.extent and not self._taken[self.extent - 1]:
+            self.extent -= 1

@@ -1,12 +1,16 @@
-"""How a step passes between the processes of a team: out from rank 0, and its logits back."""
+"""How a step passes between the processes of a team: out from rank 0, and its logits back.
+
+A KV page on its way to or from rank 0 counts as a step.
+"""
 
 import pickle
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from engine.kernels.exchange import Exchange
+from engine.kernels.ops import PAGE_TOKENS
 from engine.layers.decoder import Decoder
 from engine.native import native
 from engine.placement.team import Team
@@ -18,6 +22,11 @@ _LINE = 128
 HANDED_ON, FINISHED = 0, 8
 # Longer than the gaps between a reply's steps.
 _SPIN_SECONDS = 0.002
+
+
+class PageMove(NamedTuple):
+    page: int
+    outward: bool  # from the ranks' KV to the relay
 
 
 @dataclass(frozen=True)
@@ -34,16 +43,22 @@ class TeamMemory:
         return TeamMemory(native.SharedMemory(sum(_sizes(decoder, team))), exchange)
 
 
+def _plain(span: Span) -> tuple[int, int, list[int], int]:
+    return len(span.tokens), span.start, list(map(int, span.pages)), span.outputs
+
+
 def _step_floats(decoder: Decoder, team: Team) -> int:
     return team.plans[0].step_tokens * decoder.hidden_size
 
 
-def _sizes(decoder: Decoder, team: Team) -> tuple[int, int, int, int]:
-    """Of the counters, spans, hidden states and logits."""
+def _sizes(decoder: Decoder, team: Team) -> list[int]:
+    """Of the counters, orders, hidden states, logits, and each rank's part of a KV page."""
     plan = team.plans[0]
     numbers = plan.step_sequences * (plan.kv_pages + 16)
     logits = plan.step_outputs * decoder.vocabulary_size
-    return team.ranks * _LINE, 8 * numbers, 4 * _step_floats(decoder, team), 4 * logits
+    parts = (team.part(decoder, rank).blocks for rank in range(team.ranks))
+    page = (PAGE_TOKENS * sum(b.attention.kv_bytes_per_token for b in part) for part in parts)
+    return [team.ranks * _LINE, 8 * numbers, 4 * _step_floats(decoder, team), 4 * logits, *page]
 
 
 class Relay:
@@ -52,7 +67,8 @@ class Relay:
     def __init__(self, memory: TeamMemory, decoder: Decoder, team: Team, rank: int) -> None:
         self._memory, self._rank, self._ranks = memory.relay, rank, team.ranks
         edges = np.cumsum(_sizes(decoder, team))
-        _, self._spans, hidden, logits, _ = np.split(memory.relay.view(), edges)
+        _, self._order, hidden, logits, *parts, _ = np.split(memory.relay.view(), edges)
+        self.page, self.own_page = memory.relay.view()[edges[3] : edges[-1]], parts[rank]
         self.hidden = hidden.view(np.float32).reshape(-1, decoder.hidden_size)
         self.logits = logits.view(np.float32).reshape(-1, decoder.vocabulary_size)
         self.exchange = None
@@ -64,14 +80,17 @@ class Relay:
     def begin_step(self) -> None:
         self._step += 1
 
-    def write_spans(self, spans: Sequence[Span]) -> None:
-        plain = [(len(s.tokens), s.start, list(map(int, s.pages)), s.outputs) for s in spans]
-        data = pickle.dumps(plain)
-        self._spans.data[: len(data)] = data
+    def write_order(self, kv_extent: int, work: list[Span] | PageMove) -> None:
+        plain = work if isinstance(work, PageMove) else [_plain(span) for span in work]
+        data = pickle.dumps((kv_extent, plain))
+        self._order.data[: len(data)] = data
 
-    def read_spans(self) -> list[Span]:
+    def read_order(self) -> tuple[int, list[Span] | PageMove]:
         """With stand-ins for the token ids: only rank 0 looks up embeddings."""
-        return [Span(range(count), *rest) for count, *rest in pickle.loads(self._spans.data)]
+        kv_extent, work = pickle.loads(self._order.data)
+        if not isinstance(work, PageMove):
+            work = [Span(range(count), *rest) for count, *rest in work]
+        return kv_extent, work
 
     def announce(self, event: int) -> None:
         self._memory.store_and_wake(self._rank * _LINE + event, self._step)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from engine.errors import EngineError
+from engine.errors import EngineError, RequestError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -15,7 +15,7 @@ MAX_ALTERNATIVES = 1000
 
 def require(name: str, value: object, holds: bool, expected: str) -> None:
     if not holds:
-        raise EngineError(f"{name} must be {expected}, not {value!r}.")
+        raise RequestError(name, f"{name} must be {expected}, not {value!r}.")
 
 
 def require_count(name: str, value: int | None, most: float = math.inf) -> None:
@@ -36,6 +36,7 @@ class Sampling:
     presence_penalty: float = 0.0  # these two, on tokens of the reply
     frequency_penalty: float = 0.0
     seed: int | None = None
+    logit_bias: tuple[tuple[int, float], ...] = ()  # tokens, and what to add to their logits
 
     def __post_init__(self) -> None:
         require_count("top_k", self.top_k)
@@ -83,7 +84,7 @@ class Request:
         require_count("logprobs", self.logprobs, MAX_ALTERNATIVES)
         require_count("prompt_logprobs", self.prompt_logprobs, MAX_ALTERNATIVES)
         if not self.prompt:
-            raise EngineError("The prompt is empty. Give the model some text.")
+            raise RequestError("prompt", "The prompt is empty. Give the model some text.")
 
     def check_fits(self, context: int) -> None:
         if len(self.prompt) + (self.max_tokens != 0) > context:

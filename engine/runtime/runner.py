@@ -1,6 +1,7 @@
 """Loads a rank's part of a model as the plan says, and runs ragged steps through it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 import numpy as np
@@ -14,7 +15,7 @@ from engine.layers.deferral import self_contained
 from engine.placement.plan import Plan
 from engine.placement.team import Team
 from engine.runtime.inputs import StepShape
-from engine.runtime.relay import FINISHED, HANDED_ON, Relay, TeamMemory
+from engine.runtime.relay import FINISHED, HANDED_ON, PageMove, Relay, TeamMemory
 from engine.runtime.stages import FinalStage, MiddleStage
 from engine.runtime.step import Span
 
@@ -60,6 +61,11 @@ class ModelRunner:
         leads = plan.gpu and plan.gpu.first_block and not (exchange and rank)
         self._leading = MiddleStage(cpu, part, plan) if leads else None
         self._load(part, on_progress or (lambda _: None))
+        self._stages = [stage for stage in (self._leading, self._main) if stage]
+        own_bytes = sum(len(stage.staged) for stage in self._stages)
+        self.page_bytes = len(self._relay.page) if self._relay else own_bytes
+        self.kv_extent = plan.kv_pages
+        self.lends_pages = False
         if plan.gpu and rank == 0:
             self._warm_up()
 
@@ -67,16 +73,28 @@ class ModelRunner:
         shape = StepShape.of(spans, self._plan)
         tokens = np.array([token for span in spans for token in span.tokens], np.int32)
         self._embed(tokens, (self._leading or self._main).inputs.hidden[: shape.tokens])
-        relay = self._relay
-        if relay is None:
+        with self._leading_team(list(spans)):
             self._run(spans, shape)
-            return self._main.result[: shape.outputs]
-        relay.begin_step()
-        relay.write_spans(spans)
-        self._run(spans, shape)
-        for rank in range(1, self._team.ranks):
-            relay.await_rank(rank, FINISHED)
-        return relay.logits[: shape.outputs]
+        return (self._relay.logits if self._relay else self._main.result)[: shape.outputs]
+
+    def read_page(self, page: int) -> np.ndarray:
+        relay, move = self._relay, PageMove(page, outward=True)
+        contents = np.empty(self.page_bytes, np.uint8)
+        with self._leading_team(move):
+            self._move(move, relay.own_page if relay else contents)
+        if relay:
+            contents[:] = relay.page
+        return contents
+
+    def write_page(self, page: int, contents: np.ndarray) -> None:
+        relay, move = self._relay, PageMove(page, outward=False)
+        if relay:
+            relay.page[:] = contents
+        with self._leading_team(move):
+            self._move(move, relay.own_page if relay else contents)
+
+    def expert_hit_rate(self) -> float | None:
+        return None
 
     def follow(self) -> NoReturn:
         relay = self._relay
@@ -85,12 +103,44 @@ class ModelRunner:
         while True:
             relay.begin_step()
             relay.await_rank(0 if relay.exchange else self._rank - 1, HANDED_ON)
-            spans = relay.read_spans()
-            shape = StepShape.of(spans, self._plan)
-            first = self._leading or self._main
-            first.inputs.hidden[: shape.tokens] = relay.hidden[: shape.tokens]
-            self._run(spans, shape)
+            self.kv_extent, work = relay.read_order()
+            self._claim_kv()
+            if isinstance(work, PageMove):
+                self._move(work, relay.own_page)
+            else:
+                shape = StepShape.of(work, self._plan)
+                first = self._leading or self._main
+                first.inputs.hidden[: shape.tokens] = relay.hidden[: shape.tokens]
+                self._run(work, shape)
             relay.announce(FINISHED)
+
+    @contextmanager
+    def _leading_team(self, work: list[Span] | PageMove) -> Iterator[None]:
+        """Around rank 0's share of some work. On leaving, every rank has done its own."""
+        if self._relay:
+            self._relay.begin_step()
+            self._relay.write_order(self.kv_extent, work)
+        self._claim_kv()
+        yield
+        if self._relay:
+            for rank in range(1, self._team.ranks):
+                self._relay.await_rank(rank, FINISHED)
+
+    def _claim_kv(self) -> None:
+        """Every rank comes here before it touches a page: only `kv_extent` of them are in use."""
+
+    def _move(self, move: PageMove, contents: np.ndarray) -> None:
+        if self._relay:
+            self._relay.announce(HANDED_ON)
+        start = 0
+        for stage in self._stages:
+            part = contents[start : start + len(stage.staged)]
+            if not move.outward:
+                stage.staged[:] = part
+            stage.copy_page(move.page, move.outward)
+            if move.outward:
+                part[:] = stage.staged
+            start += len(part)
 
     def _run(self, spans: Sequence[Span], shape: StepShape) -> None:
         main, relay, tokens = self._main, self._relay, shape.tokens

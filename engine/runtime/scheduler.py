@@ -1,47 +1,28 @@
 """Runs many requests through one model, a ragged step at a time."""
 
 import time
-from collections import deque
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import numpy as np
 
 from engine.errors import EngineError
-from engine.kernels.ops import PAGE_TOKENS, pages_for
+from engine.kernels.ops import PAGE_TOKENS
 from engine.placement.plan import Plan
-from engine.runtime.pages import PageAllocator
+from engine.runtime.batching import Batcher
+from engine.runtime.generation import Generation
 from engine.runtime.prefix_cache import PrefixCache
-from engine.runtime.requests import (
-    Constraint,
-    Event,
-    Finished,
-    FinishReason,
-    Prefilled,
-    Request,
-    Sampled,
-)
-from engine.runtime.sampler import Sampler, score
+from engine.runtime.prefix_tree import FULL_PAGE
+from engine.runtime.requests import Event, Finished, Prefilled, Request, Sampled
+from engine.runtime.sampler import NonFiniteLogitsError
 from engine.runtime.statistics import RateMeter, Statistics, Totals
 from engine.runtime.step import Span, StepRunner
 
-
-class _Sequence:
-    def __init__(self, key: int, request: Request) -> None:
-        self.key = key
-        self.request = request
-        self.sampler = Sampler(request.sampling, request.prompt)
-        self.constraint: Constraint | None = None
-        self.added = time.perf_counter()
-        self.tokens = list(request.prompt)
-        self.pages: list[int] = []
-        self.computed = 0  # tokens whose KV is in the pages
-        self.cached: int | None = None  # how many of those it first started with
-        # The first position whose logits are still wanted.
-        self.next_output = len(self.tokens) - 1 if request.prompt_logprobs is None else 0
-
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
+# Pages come back from RAM or disk for this long between two steps.
+RESTORE_SECONDS = 0.1
+# The cache's upkeep may take this share of the time that steps take, and save up this much.
+UPKEEP_SHARE, UPKEEP_SECONDS = 0.02, 0.1
 
 
 class Scheduler:
@@ -51,20 +32,30 @@ class Scheduler:
     the youngest request goes back to waiting, so the oldest can always use the whole context.
     """
 
-    def __init__(self, runner: StepRunner, plan: Plan) -> None:
+    def __init__(
+        self,
+        runner: StepRunner,
+        plan: Plan,
+        cache: PrefixCache | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.cache = cache or PrefixCache(runner, plan.kv_pages)
+        self.vocabulary: object = None  # for grammars
         self._runner = runner
         self._plan = plan
+        self._clock = clock
         self._most_running = min(plan.step_sequences, plan.step_outputs, plan.step_tokens)
-        self._allocator = PageAllocator(plan.kv_pages)
-        self._cache = PrefixCache(self._allocator)
-        self._waiting: deque[_Sequence] = deque()
-        self._running: list[_Sequence] = []  # the oldest first
+        self._batcher = Batcher(plan)
+        self._compilers = ThreadPoolExecutor(2)
+        # Both have the oldest first.
+        self._waiting: list[Generation] = []
+        self._running: list[Generation] = []
         # The first in line did not fit, and will not until another request leaves.
         self._full = False
+        self._upkeep_seconds = 0.0
         self._events: list[tuple[int, Event]] = []
         self._totals = Totals()
         self._prompt_rate, self._reply_rate = RateMeter(), RateMeter()
-        self.vocabulary: object = None
 
     @property
     def busy(self) -> bool:
@@ -72,157 +63,175 @@ class Scheduler:
 
     def add(self, key: int, request: Request) -> None:
         request.check_fits(self._plan.context)
-        self._waiting.append(_Sequence(key, request))
+        if not self.busy:
+            self._prompt_rate, self._reply_rate = RateMeter(), RateMeter()
+        grammar = request.grammar
+        constraint = self._compilers.submit(grammar.start, self.vocabulary) if grammar else None
+        self._waiting.append(Generation(key, request, self._plan.context, constraint))
 
     def cancel(self, key: int) -> None:
         """Nothing more is reported for the request. It may have finished already."""
-        self._waiting = deque(sequence for sequence in self._waiting if sequence.key != key)
-        self._full = False
-        for sequence in self._running:
-            if sequence.key == key:
-                self._stop(sequence)
-                break
+        for each in (*self._running, *self._waiting):
+            if each.key == key:
+                self._remove(each)
+
+    def cancel_all(self) -> None:
+        for each in (*self._running, *self._waiting):
+            self._remove(each)
+
+    def step(self) -> list[tuple[int, Event]]:
+        """Call it while `busy`. It returns what happened, with each request's key.
+
+        If requests have just started, it returns with that news before it runs the model.
+        """
+        self._grow_running()
+        self._admit()
+        self._restore()
+        ready = [each for each in self._running if each.lease.wanted is None]
+        if ready and not self._events:
+            self._run(self._batcher.divide(ready))
+        elif not self._running:
+            compiling = [each.constraint for each in self._waiting if each.constraint]
+            wait(compiling, RESTORE_SECONDS, FIRST_COMPLETED)
+        events, self._events = self._events, []
+        return events
 
     def statistics(self) -> Statistics:
-        used = len({page for sequence in self._running for page in sequence.pages})
         return Statistics(
-            len(self._running),
-            len(self._waiting),
-            self._allocator.count * PAGE_TOKENS,
-            used * PAGE_TOKENS,
-            (self._allocator.count - self._allocator.free - used) * PAGE_TOKENS,
+            running=len(self._running),
+            waiting=len(self._waiting),
+            kv_tokens=self._plan.kv_pages * PAGE_TOKENS,
+            kv_used_tokens=self.cache.leased_pages * PAGE_TOKENS,
+            kv_cached_tokens=self.cache.idle_pages * PAGE_TOKENS,
+            ram_cache_bytes=self.cache.ram_bytes,
+            disk_cache_bytes=self.cache.disk_bytes,
             prompt_rate=self._prompt_rate.rate * self.busy,
             reply_rate=self._reply_rate.rate * self.busy,
+            expert_hit_rate=self._runner.expert_hit_rate(),
             totals=replace(self._totals),
         )
 
-    def admit(self) -> list[tuple[int, Event]]:
-        self._grow_running()
-        while self._waiting and not self._full and len(self._running) < self._most_running:
-            self._admit()
-        events, self._events = self._events, []
-        return events
-
-    def step(self) -> list[tuple[int, Event]]:
-        """Call it while `busy`. It returns what happened, with each request's key."""
-        self._events = self.admit()
-        began, generated = time.perf_counter(), self._totals.generated_tokens
-        batch = self._schedule()
-        logits = self._runner.step([span for _, span in batch])
-        self._post_process(batch, logits)
-        seconds = time.perf_counter() - began
-        read = sum(len(span.tokens) for _, span in batch if len(span.tokens) > 1)
-        self._prompt_rate.note(seconds, read)
-        self._reply_rate.note(seconds, self._totals.generated_tokens - generated)
-        events, self._events = self._events, []
-        return events
-
-    def _schedule(self) -> list[tuple[_Sequence, Span]]:
-        batch = []
-        tokens_left, outputs_left = self._plan.step_tokens, self._plan.step_outputs
-        # Replies go first, so that a long prompt slows them but does not stall them.
-        for sequence in sorted(self._running, key=lambda sequence: sequence.pending > 1):
-            start, first_output = sequence.computed, sequence.next_output
-            stop = min(len(sequence.tokens), start + tokens_left, first_output + outputs_left)
-            if stop > start:
-                outputs = max(0, stop - first_output)
-                span = Span(sequence.tokens[start:stop], start, sequence.pages, outputs)
-                batch.append((sequence, span))
-                tokens_left -= stop - start
-                outputs_left -= outputs
-        return batch
+    # Who runs
 
     def _grow_running(self) -> None:
         # Preemption pops from the end of the list, which this loop then does not reach.
-        for sequence in self._running:
-            if len(sequence.pages) < pages_for(len(sequence.tokens)):
-                while not self._cache.make_room(1):
-                    if self._preempt_youngest() is sequence:
-                        return
-                sequence.pages.append(self._allocator.take())
-
-    def _preempt_youngest(self) -> _Sequence:
-        sequence = self._running[-1]
-        self._stop(sequence)
-        self._waiting.appendleft(sequence)
-        self._full = True
-        return sequence
+        for each in self._running:
+            while not self.cache.grow(each.lease, len(each.tokens)):
+                youngest = self._running[-1]
+                self._remove(youngest)
+                self._waiting.insert(0, youngest)
+                self._totals.preemptions += 1
+                self._full = True
+                if youngest is each:
+                    return
 
     def _admit(self) -> None:
-        sequence = self._waiting[0]
-        reusable = sequence.next_output if sequence.request.reuse_prefix else 0
-        match = self._cache.find(sequence.tokens[:reusable])
-        needed = pages_for(len(sequence.tokens)) - len(match.pages)
-        held = set(match.pages).union(*(other.pages for other in self._running))
-        if needed > self._allocator.count - len(held):
-            self._full = True
+        if self._full or not self._waiting or len(self._running) == self._most_running:
             return
-        self._cache.claim(match)
-        self._cache.make_room(needed)
-        sequence.pages = match.pages + [self._allocator.take() for _ in range(needed)]
-        sequence.computed = match.length
-        if sequence.cached is None:
-            sequence.cached = match.length
-            self._events.append((sequence.key, Prefilled(match.length, match.length, [])))
-            self._totals += Totals(1, len(sequence.tokens), match.length)
-        self._running.append(self._waiting.popleft())
+        coming = [prefix for each in self._running if (prefix := _up_to_next_page(each))]
+        for each in list(self._waiting):
+            if not self._has_grammar_ready(each) or _would_repeat(each, coming):
+                continue
+            lease = self.cache.lease(len(each.tokens), each.wanted())
+            if lease is None:
+                self._full = True
+                return
+            each.lease = lease
+            self._waiting.remove(each)
+            self._running.append(each)
+            if len(self._running) == self._most_running:
+                return
+            coming += filter(None, [_up_to_next_page(each)])
 
-    def _post_process(self, batch: list[tuple[_Sequence, Span]], logits: np.ndarray) -> None:
-        row = 0
-        for sequence, span in batch:
-            sequence.computed += len(span.tokens)
-            try:
-                finished = self._advance(sequence, logits[row : row + span.outputs])
-            except EngineError as error:
-                finished = Finished("error", str(error))
-            row += span.outputs
-            if finished:
-                self._events.append((sequence.key, finished))
-                self._stop(sequence)
-                if finished.error:
-                    self._cache.clear()  # the fault may lie in KV that others would reuse
+    def _has_grammar_ready(self, each: Generation) -> bool:
+        if each.constraint is None or not each.constraint.done():
+            return each.constraint is None
+        if error := each.constraint.exception():
+            self._events.append((each.key, Finished("error", str(error))))
+            self._remove(each)
+        return error is None
 
-    def _advance(self, sequence: _Sequence, rows: np.ndarray) -> Finished | None:
-        request, first = sequence.request, sequence.next_output
-        sequence.next_output += len(rows)
-        if first < len(request.prompt):
-            following = request.prompt[first + 1 : first + 1 + len(rows)]
-            scores = [
-                score(row, token, request.prompt_logprobs or 0)
-                for row, token in zip(rows, following, strict=False)
-            ]
-            report = Prefilled(sequence.computed, sequence.cached or 0, scores)
-            self._events.append((sequence.key, report))
-        if sequence.pending:
-            return None
-        if request.max_tokens == 0:
-            return Finished("max_tokens")
+    def _restore(self) -> None:
+        restoring = [each for each in self._running if each.lease.wanted is not None]
+        deadline = self._clock() + RESTORE_SECONDS
+        for each in sorted(restoring, key=lambda each: each.pending):
+            while each.lease.wanted is not None:
+                self.cache.restore(each.lease)
+                if each.lease.wanted is not None and self._clock() > deadline:
+                    return
+            if each.cached is None:
+                each.cached = cached = each.lease.length
+                self._events.append((each.key, Prefilled(cached, cached, [])))
+                self._totals += Totals(1, len(each.tokens), cached)
 
-        allowed = rows[-1]
-        if request.grammar:
-            sequence.constraint = sequence.constraint or request.grammar.start(self.vocabulary)
-            sequence.constraint.mask(allowed := allowed.copy())
-        token = sequence.sampler.sample(allowed)
-        if sequence.constraint:
-            sequence.constraint.accept(token)
-        self._totals.generated_tokens += 1
-        logprob = None if request.logprobs is None else score(rows[-1], token, request.logprobs)
-        sequence.tokens.append(token)
-        seconds = time.perf_counter() - sequence.added
-        self._events.append((sequence.key, Sampled(token, logprob, seconds)))
-        reason = self._finish_reason(sequence)
-        return Finished(reason) if reason else None
-
-    def _finish_reason(self, sequence: _Sequence) -> FinishReason | None:
-        request, tokens = sequence.request, sequence.tokens
-        if tokens[-1] in request.end_tokens:
-            return "end"
-        if len(tokens) - len(request.prompt) == request.max_tokens:
-            return "max_tokens"
-        return "context" if len(tokens) >= self._plan.context else None
-
-    def _stop(self, sequence: _Sequence) -> None:
-        self._running.remove(sequence)
-        self._cache.keep(sequence.tokens[: sequence.computed], sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+    def _remove(self, each: Generation, sound: bool = True) -> None:
         self._full = False
+        if each in self._waiting:
+            self._waiting.remove(each)
+            if each.constraint:
+                each.constraint.cancel()
+            return
+        self._running.remove(each)
+        if sound:
+            self.cache.release(each.lease, each.tokens)
+        else:
+            self.cache.condemn(each.lease)
+
+    # A step
+
+    def _run(self, shares: dict[Generation, int]) -> None:
+        began, spans = self._clock(), []
+        for each, tokens in shares.items():
+            start, stop = each.lease.length, each.lease.length + tokens
+            self.cache.provide(each.lease, stop)
+            outputs = max(0, stop - each.next_output)
+            spans.append(Span(each.tokens[start:stop], start, each.lease.pages, outputs))
+        provided = self._clock()
+        logits = self._runner.step(spans)
+        seconds = self._clock() - provided
+        self._batcher.note(shares, seconds)
+
+        row = read = 0
+        for each, span in zip(shares, spans, strict=True):
+            read += len(span.tokens) if span.start < len(each.request.prompt) else 0
+            self.cache.advance(each.lease, each.tokens, span.start + len(span.tokens))
+            self._deliver(each, logits[row : row + span.outputs])
+            row += span.outputs
+        self._keep_up(seconds)
+
+        generated = sum(isinstance(event, Sampled) for _, event in self._events)
+        self._totals.generated_tokens += generated
+        seconds = self._clock() - began
+        self._prompt_rate.note(seconds, read)
+        self._reply_rate.note(seconds, generated)
+
+    def _deliver(self, each: Generation, rows: np.ndarray) -> None:
+        try:
+            for event in each.advance(rows):
+                self._events.append((each.key, event))
+                if isinstance(event, Finished):
+                    self._remove(each)
+        except EngineError as error:
+            self._events.append((each.key, Finished("error", str(error))))
+            self._remove(each, sound=not isinstance(error, NonFiniteLogitsError))
+
+    def _keep_up(self, step_seconds: float) -> None:
+        earned = UPKEEP_SHARE * step_seconds
+        self._upkeep_seconds = min(self._upkeep_seconds, UPKEEP_SECONDS) + earned
+        while self._upkeep_seconds > 0 and self._running:
+            began = self._clock()
+            if not (self.cache.save_one() or self.cache.lower_extent()):
+                return
+            self._upkeep_seconds -= self._clock() - began
+
+
+def _up_to_next_page(each: Generation) -> bytes | None:
+    """A running request's prompt, through the next whole page that it will add to the cache."""
+    end = (len(each.lease.nodes) + 1) * FULL_PAGE
+    return each.packed_prompt[:end] if each.reusable and end <= len(each.packed_prompt) else None
+
+
+def _would_repeat(each: Generation, coming: list[bytes]) -> bool:
+    """Whether it would read a page that another is about to, and so had better wait for that."""
+    usable = each.reusable // PAGE_TOKENS * FULL_PAGE
+    return any(len(prefix) <= usable and each.packed_prompt.startswith(prefix) for prefix in coming)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -29,6 +29,28 @@ class Stage(ABC):
         self.layers += attend, block.feed_forward.load(self.ops, allotment)
         if kv is not None:
             self.kv.append(kv)
+
+    def copy_page(self, page: int, outward: bool) -> None:
+        """From a page to `staged`, or the other way."""
+
+        def copy() -> None:
+            start = 0
+            for kv in self.kv:
+                row = kv[page : page + 1]
+                staged = self.staged[start : start + row.nbytes]
+                if outward:
+                    self.ops.download(row, staged)
+                else:
+                    self.ops.upload(staged, row)
+                start += row.nbytes
+
+        self.ops.run(copy)
+
+    @cached_property
+    def staged(self) -> np.ndarray:
+        """Room for one page of every layer, once all are loaded."""
+        size = sum(kv[:1].nbytes for kv in self.kv)
+        return self.ops.host_array((size,), "uint8") if size else np.zeros(0, np.uint8)
 
     def run(self, shape: StepShape) -> None:
         if shape.tokens > SMALL_STEP:

@@ -21,5 +21,21 @@ class Span:
 
 
 class StepRunner(Protocol):
+    """A page stands for its rows in every layer, on every rank."""
+
+    page_bytes: int
+    # Only this many leading pages hold anything. It is kept true before every call.
+    kv_extent: int
+    # Whether the pages past the extent are put to other use, so that a low extent pays.
+    lends_pages: bool
+
     def step(self, spans: Sequence[Span]) -> np.ndarray:
         """Return float32 logits, a row for each output, valid until the next step."""
+
+    def read_page(self, page: int) -> np.ndarray:
+        """A new array of `page_bytes` bytes."""
+
+    def write_page(self, page: int, contents: np.ndarray) -> None: ...
+
+    def expert_hit_rate(self) -> float | None:
+        """None where no cache holds experts."""

@@ -1,7 +1,6 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,11 +10,13 @@ from engine.parallel.handle import Assignment
 from engine.parallel.supervisor import Supervisor
 from engine.placement.plan import GpuPlan, Plan, ThreadPlan
 from engine.placement.team import Team
+from engine.runtime.cache_limits import CacheLimits
 from engine.runtime.requests import Finished, Request, Sampled, Sampling
 from tests.parallel.fake_worker import CRASH, RAISE
-from tests.runtime.fake_runner import logits_after
+from tests.runtime.fake_runner import BARE_DECODER, logits_after
 
 PLAN = Plan(1 << 20, ThreadPlan(1), step_sequences=3)
+NO_CACHE = CacheLimits(ram_gib=0)
 GREEDY = Sampling(temperature=0)
 
 
@@ -25,7 +26,7 @@ class Front:
         self.supervisor = Supervisor(self.notes.append, "tests.parallel.fake_worker")
 
     def worker(self, decoder=None):
-        model = Assignment(decoder, Team((PLAN,)), ("cpu",))
+        model = Assignment(decoder, Team((PLAN,)), ("cpu",), NO_CACHE)
         return self.supervisor.ready_team(model, self.progress.append)
 
     def submit(self, first, max_tokens=None):
@@ -108,8 +109,8 @@ def test_a_failed_load_raises_its_cause(front, decoder, cause):
 
 def test_each_rank_has_the_environment_of_its_own_plan(front):
     plans = tuple(replace(PLAN, gpu=GpuPlan(0, 0, (), uuid)) for uuid in ("GPU-a", "GPU-b"))
-    decoder = SimpleNamespace(hidden_size=8, vocabulary_size=16)
-    model = Assignment(decoder, Team(plans, cuts=(1,)), ("cuda:3", "cuda:2"))
+    decoder = BARE_DECODER
+    model = Assignment(decoder, Team(plans, cuts=(1,)), ("cuda:3", "cuda:2"), NO_CACHE)
     with pytest.raises(EngineError, match=r"rank 1 \(cuda:2\) failed: GPU-b$"):
         front.supervisor.ready_team(model, front.progress.append)
 

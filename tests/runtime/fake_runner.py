@@ -1,12 +1,18 @@
 """A model whose logits depend on every token that its pages hold."""
 
 import zlib
+from pathlib import Path
 
 import numpy as np
 
+from engine.formats import FORMATS
 from engine.kernels.ops import PAGE_TOKENS
+from engine.layers.decoder import Decoder, Head
+from engine.weights import StoredTensor
 
 VOCABULARY = 16
+_TABLE = StoredTensor("table", Path(__file__), 0, (VOCABULARY, 8), FORMATS["F32"])
+BARE_DECODER = Decoder(_TABLE, None, (), Head(None, _TABLE), 64)
 
 
 def logits_after(tokens):
@@ -15,8 +21,15 @@ def logits_after(tokens):
 
 
 class FakeRunner:
-    def __init__(self, plan):
-        self.plan = plan
+    """Its clock moves by `cost(tokens)` a step, and by `move_seconds` for a page."""
+
+    page_bytes = 4 * PAGE_TOKENS
+
+    def __init__(self, plan, lends_pages=False, cost=lambda tokens: 1e-3, move_seconds=1e-5):
+        self.plan, self.lends_pages = plan, lends_pages
+        self.cost, self.move_seconds = cost, move_seconds
+        self.kv_extent = plan.kv_pages
+        self.now = 0.0
         self.kv = np.full((plan.kv_pages, PAGE_TOKENS), -1, np.int32)
         self.steps = []  # the lengths of each step's spans
 
@@ -24,9 +37,11 @@ class FakeRunner:
         assert 0 < len(spans) <= self.plan.step_sequences
         assert sum(len(span.tokens) for span in spans) <= self.plan.step_tokens
         assert sum(span.outputs for span in spans) <= self.plan.step_outputs
+        self._enter(self.cost(sum(len(span.tokens) for span in spans)))
         self.steps.append([len(span.tokens) for span in spans])
         for span in spans:
             assert span.outputs <= len(span.tokens) > 0
+            assert max(span.pages) < self.kv_extent
             for index, token in enumerate(span.tokens, span.start):
                 self.kv[span.pages[index // PAGE_TOKENS], index % PAGE_TOKENS] = token
         rows = []
@@ -34,6 +49,22 @@ class FakeRunner:
             held, stop = self.kv[list(span.pages)].ravel(), span.start + len(span.tokens)
             rows += [logits_after(held[: end + 1]) for end in range(stop - span.outputs, stop)]
         return np.array(rows, np.float32).reshape(-1, VOCABULARY)
+
+    def read_page(self, page):
+        self._enter(self.move_seconds)
+        return self.kv[: self.kv_extent][page].copy().view(np.uint8)
+
+    def write_page(self, page, contents):
+        self._enter(self.move_seconds)
+        self.kv[: self.kv_extent][page] = contents.view(np.int32)
+
+    def expert_hit_rate(self):
+        return None
+
+    def _enter(self, seconds):
+        self.now += seconds
+        if self.lends_pages:
+            self.kv[self.kv_extent :] = -2
 
     @property
     def processed(self):

@@ -1,11 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 from engine.placement.plan import Plan, ThreadPlan
 from engine.placement.team import Team
 from engine.runtime.relay import FINISHED, HANDED_ON, Relay, TeamMemory
-
-DECODER = SimpleNamespace(hidden_size=8, vocabulary_size=16)
+from tests.runtime.fake_runner import BARE_DECODER as DECODER
 
 
 def relays(**split):

@@ -1,74 +1,19 @@
-from collections import defaultdict
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.placement.plan import Plan, ThreadPlan
-from engine.runtime.requests import (
-    Finished,
-    Prefilled,
-    PromptTooLongError,
-    Request,
-    Sampled,
-    Sampling,
-)
-from engine.runtime.sampler import Sampler, score
-from engine.runtime.scheduler import Scheduler
-from tests.runtime.fake_runner import VOCABULARY, FakeRunner, logits_after
-
-GREEDY = Sampling(temperature=0)
-
-
-class Harness:
-    def __init__(self, context=1024, **limits):
-        self.plan = Plan(context, ThreadPlan(1), **limits)
-        self.runner = FakeRunner(self.plan)
-        self.scheduler = Scheduler(self.runner, self.plan)
-        self.requests = []
-        self.events = defaultdict(list)
-
-    def add(self, request):
-        self.scheduler.add(len(self.requests), request)
-        self.requests.append(request)
-        return len(self.requests) - 1
-
-    def run(self, steps=20_000):
-        while steps and self.scheduler.busy:
-            for key, event in self.scheduler.step():
-                self.events[key].append(event)
-            steps -= 1
-
-    def reply(self, key):
-        return tuple(event.token for event in self.events[key] if isinstance(event, Sampled))
-
-    def prompt_cost(self, prompt, max_tokens=1, **options):
-        """Run a request alone, and return how many of its prompt's tokens were processed."""
-        before = self.runner.processed
-        key = self.add(Request(prompt, GREEDY, max_tokens, **options))
-        self.run()
-        assert self.reply(key) == alone(self.requests[key], self.plan.context)[0]
-        cost = self.runner.processed - before - (max_tokens - 1)
-        assert self.events[key][0].cached == len(prompt) - cost
-        return cost
-
-
-def alone(request, context):
-    """The reply with no pages, batches or cache."""
-    sampler, reply = Sampler(request.sampling, request.prompt), ()
-    while len(reply) != request.max_tokens:
-        if len(request.prompt + reply) == context:
-            return reply, "context"
-        reply += (sampler.sample(logits_after(request.prompt + reply)),)
-        if reply[-1] in request.end_tokens:
-            return reply, "end"
-    return reply, "max_tokens"
-
-
-def text(seed, length):
-    return tuple(np.random.default_rng(seed).integers(VOCABULARY, size=length).tolist())
-
+from engine.errors import EngineError
+from engine.runtime.requests import Finished, Prefilled, PromptTooLongError, Request, Sampling
+from engine.runtime.sampler import score
+from engine.runtime.statistics import Totals
+from tests.runtime.fake_runner import logits_after
+from tests.runtime.harness import GREEDY, Harness, alone, disk_in, text
 
 lengths = st.one_of(st.integers(0, 200), st.sampled_from([63, 64, 65, 128]))
 arrivals = st.fixed_dictionaries(
@@ -85,16 +30,34 @@ arrivals = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=120, derandomize=True, deadline=None)
+@settings(max_examples=100, derandomize=True, deadline=None)
 @given(
     st.lists(arrivals, min_size=3, max_size=10),
     st.sampled_from([64, 200, 320]),
     st.sampled_from([2, 17, 512]),
     st.sampled_from([1, 3, 32]),
     st.sampled_from([1, 3, 8]),
+    st.fixed_dictionaries(
+        {"ram_pages": st.sampled_from([0, 1, 4, 99]), "kv_tokens": st.sampled_from([0, 640])}
+    ),
+    st.fixed_dictionaries(
+        {"lends_pages": st.booleans(), "move_seconds": st.sampled_from([1e-5, 0.2])}
+    ),
+    st.sampled_from([0, 0, 50_000, 1 << 30]),
 )
-def test_any_traffic_gives_each_request_its_own_reply(traffic, context, tokens, outputs, sequences):
-    harness = Harness(context, step_tokens=tokens, step_outputs=outputs, step_sequences=sequences)
+def test_any_traffic_gives_each_request_its_own_reply(
+    traffic, context, tokens, outputs, sequences, room, runner, disk_bytes
+):
+    limits = {"step_tokens": tokens, "step_outputs": outputs, "step_sequences": sequences}
+    with TemporaryDirectory() as folder:
+        disk = disk_in(Path(folder), most_bytes=disk_bytes) if disk_bytes else None
+        harness = Harness(context, disk=disk, runner=runner, **limits, **room)
+        check_traffic(harness, traffic, context)
+        harness.cache.save_all()
+    assert harness.cache.ram_bytes <= room["ram_pages"] * harness.runner.page_bytes
+
+
+def check_traffic(harness, traffic, context):
     cancelled = {}
     for key, arrival in enumerate(traffic):
         earlier = arrival["follows"] % key if key else None
@@ -102,6 +65,7 @@ def test_any_traffic_gives_each_request_its_own_reply(traffic, context, tokens, 
         prompt = (start[: arrival["kept"]] + text(key, arrival["new"]))[: context - 1] or (1,)
         options = {name: arrival[name] for name in ("max_tokens", "end_tokens", "prompt_logprobs")}
         harness.add(Request(prompt, Sampling(seed=key, frequency_penalty=0.1), **options))
+        harness.turn()
         harness.run(arrival["steps"])
         if arrival["cancel"] is not None:
             victim = arrival["cancel"] % (key + 1)
@@ -121,48 +85,112 @@ def test_any_traffic_gives_each_request_its_own_reply(traffic, context, tokens, 
         assert scores == [
             score(logits_after(request.prompt[:i]), request.prompt[i], 2) for i in scored
         ]
-    # No page has leaked if one request can still fill the context.
+    assert harness.cache.leased_pages == 0
     assert harness.prompt_cost(text(99, context - 1), reuse_prefix=False) == context - 1
 
 
-@pytest.mark.parametrize("length", [5, 63, 64, 65, 300])
-def test_a_later_turn_and_a_retry_process_only_their_new_tokens(length):
+def test_the_cached_count_comes_before_the_first_step():
     harness = Harness()
-    first = text(0, length)
-    assert harness.prompt_cost(first, 100) == length
-    assert harness.prompt_cost(first, 100) == 1
-    second = first + harness.reply(1) + text(1, 200)
-    # The last token of a reply was sampled, but never fed to the model.
-    assert harness.prompt_cost(second, 30) == 201
-    assert harness.prompt_cost(second, 30) == 1
+    harness.prompt_cost(text(0, 100))
+    key = harness.add(Request(text(0, 100) + text(1, 100), GREEDY))
+    harness.turn()
+    assert (harness.events[key], len(harness.runner.steps)) == ([Prefilled(100, 100, [])], 1)
 
 
-def test_another_conversation_shares_whole_pages_and_spares_the_first():
-    harness = Harness()
-    system = text(0, 70)
-    first = (*system, 0, *text(1, 200))
-    harness.prompt_cost(first)
-    assert harness.prompt_cost((*system, 1, *text(2, 200))) == 271 - 64
-    assert harness.prompt_cost(first) == 1
+def test_thirty_two_replies_share_each_step():
+    harness = Harness(4096)
+    for seed in range(33):
+        harness.add(Request(text(seed, 3), GREEDY, 4))
+    harness.run()
+    assert harness.runner.steps.count([1] * 32) == 3
+    harness.check_replies()
 
 
-def test_a_cancelled_prefill_keeps_its_work():
-    harness = Harness(step_tokens=50)
-    prompt = text(0, 400)
-    key = harness.add(Request(prompt, GREEDY))
+def test_requests_that_come_together_read_and_hold_their_common_prefix_once():
+    harness = Harness(2048, step_tokens=256)
+    for seed in range(16):
+        harness.add(Request(text(0, 960) + text(seed, 20), GREEDY, 20))
+    harness.run(10)
+    statistics = harness.scheduler.statistics()
+    assert (statistics.running, statistics.kv_used_tokens) == (16, 960 + 16 * 64)
+    harness.run()
+    assert harness.runner.processed == 960 + 16 * (20 + 19)
+    harness.check_replies()
+
+
+def test_one_that_waits_for_a_prefix_goes_on_from_where_a_cancelled_one_stopped():
+    harness = Harness(step_tokens=64)
+    for _ in range(2):
+        harness.add(Request(text(0, 640), GREEDY, 1))
     harness.run(3)
-    harness.scheduler.cancel(key)
-    assert not harness.scheduler.busy
-    assert harness.prompt_cost(prompt) == 250
+    harness.scheduler.cancel(0)
+    harness.run()
+    assert (harness.events[1][0].cached, harness.runner.processed) == (192, 640)
 
 
-def test_a_reply_goes_on_while_a_long_prompt_is_read():
-    harness = Harness(step_tokens=50)
-    harness.add(Request(text(0, 10), GREEDY))
-    harness.run(1)
-    harness.add(Request(text(1, 400), GREEDY))
-    harness.run(3)
-    assert harness.runner.steps == [[10], [1, 49], [1, 49], [1, 49]]
+def test_a_preempted_reply_comes_back_from_ram():
+    harness = Harness(256, ram_pages=8)
+    for seed in range(2):
+        harness.add(Request(text(seed, 100), GREEDY, 150))
+    harness.run()
+    assert harness.scheduler.statistics().totals.preemptions == 1
+    assert harness.runner.processed == 2 * (100 + 149)
+    harness.check_replies()
+
+
+def test_statistics_follow_the_work():
+    harness = Harness(256, runner={"cost": lambda tokens: 0.5})
+    harness.prompt_cost(text(0, 100))
+    for prompt in text(0, 100), text(1, 200):
+        harness.add(Request(prompt, GREEDY, 20))
+    harness.run(10)
+    now = harness.scheduler.statistics()
+    assert (now.running, now.waiting, now.kv_tokens, now.kv_used_tokens) == (1, 1, 256, 128)
+    assert (now.reply_rate, now.prompt_rate) == (pytest.approx(2), 0)
+    harness.run()
+    now = harness.scheduler.statistics()
+    assert (now.kv_used_tokens, now.kv_cached_tokens, now.reply_rate) == (0, 256, 0)
+    assert (now.totals, now.prefix_hit_rate) == (Totals(3, 400, 99, 41), 99 / 400)
+
+
+@dataclass
+class Counting:
+    """A grammar that allows only the next token up, and knows none past the vocabulary's."""
+
+    compiled: threading.Event
+    next: int = 0
+
+    def start(self, vocabulary):
+        self.compiled.wait()
+        if self.next >= vocabulary:
+            raise EngineError("No such token.")
+        self.stop = vocabulary
+        return self
+
+    def mask(self, logits):
+        if self.next == self.stop:
+            raise EngineError("Too far.")
+        logits[np.arange(len(logits)) != self.next] = -np.inf
+
+    def accept(self, token):
+        self.next = token + 1
+
+
+def test_a_grammar_rules_its_own_reply_and_holds_up_no_other():
+    harness, compiled = Harness(), threading.Event()
+    harness.scheduler.vocabulary = 5
+    for first in 0, 3, 5:
+        harness.add(Request(text(0, 9), GREEDY, 4, grammar=Counting(compiled, first)))
+    free = harness.add(Request(text(1, 9), GREEDY, 4))
+    harness.run(4)
+    compiled.set()
+    assert harness.reply(free) == alone(harness.requests[free], 1024)[0]
+    harness.run()
+    assert [(harness.reply(key), harness.events[key][-1].error) for key in range(3)] == [
+        ((0, 1, 2, 3), ""),
+        ((3, 4), "Too far."),
+        ((), "No such token."),
+    ]
 
 
 def test_a_request_that_does_not_fit_waits():

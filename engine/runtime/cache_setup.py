@@ -1,0 +1,46 @@
+"""Makes the prefix cache that the user's limits and this machine allow."""
+
+from collections.abc import Callable
+
+from engine.layers.decoder import Decoder
+from engine.placement.footprint import all_expert_bytes, kv_bytes, loaded_bytes
+from engine.placement.probe import probe_machine
+from engine.placement.sizes import GIB
+from engine.placement.team import Team
+from engine.runtime.cache_limits import CacheLimits
+from engine.runtime.disk_cache import DiskCache, open_folder
+from engine.runtime.fingerprint import fingerprint
+from engine.runtime.prefix_cache import PrefixCache
+from engine.runtime.step import StepRunner
+
+# By default it takes this share of the RAM that the model leaves, up to this size.
+RAM_SHARE, MOST_RAM_GIB = 1 / 4, 32
+DISK_GIB = 32
+
+
+def prepare_cache(
+    decoder: Decoder, team: Team, limits: CacheLimits
+) -> Callable[[StepRunner], PrefixCache]:
+    """Call it before the weights load: a bad folder is then refused at once."""
+    ram = _default_ram(decoder, team) if limits.ram_gib is None else int(limits.ram_gib * GIB)
+    size = int((DISK_GIB if limits.disk_gib is None else limits.disk_gib) * GIB)
+    place = (open_folder(limits.folder), fingerprint(decoder, team)) if limits.folder else None
+
+    def make(runner: StepRunner) -> PrefixCache:
+        disk = DiskCache(*place, runner.page_bytes, size) if place else None
+        return PrefixCache(runner, team.plans[0].kv_pages, ram, disk)
+
+    return make
+
+
+def _default_ram(decoder: Decoder, team: Team) -> int:
+    """All weights are counted, since the system takes mapped ones for free memory."""
+    memory, plan, blocks = probe_machine(with_gpus=False).memory, team.plans[0], decoder.blocks
+    dense = [
+        decoder.embedding,
+        *(t for part in (*blocks, decoder.head) for t in part.dense_tensors()),
+    ]
+    needed = loaded_bytes(dense) + all_expert_bytes(blocks)
+    needed += kv_bytes(blocks[: plan.gpu.first_block] if plan.gpu else blocks, plan)
+    available = min(memory.available, memory.commit_available or memory.available)
+    return int(min(max(0, available - needed) * RAM_SHARE, MOST_RAM_GIB * GIB))

@@ -1,0 +1,92 @@
+"""One request in the worker: it turns rows of logits into events."""
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+import numpy as np
+
+from engine.runtime.prefix_cache import Lease
+from engine.runtime.prefix_tree import TOKEN_BYTES, pack
+from engine.runtime.requests import (
+    Constraint,
+    Event,
+    Finished,
+    FinishReason,
+    Prefilled,
+    Request,
+    Sampled,
+)
+from engine.runtime.sampler import Sampler, score
+
+
+class Generation:
+    lease: Lease  # while it runs
+
+    def __init__(
+        self, key: int, request: Request, context: int, constraint: Future[Constraint] | None
+    ) -> None:
+        self.key = key
+        self.request = request
+        self.constraint = constraint
+        self.tokens = list(request.prompt)
+        self.packed_prompt = pack(request.prompt)
+        self.cached: int | None = None  # how many tokens it first started with
+        # The first position whose logits are still wanted.
+        self.next_output = len(self.tokens) - 1 if request.prompt_logprobs is None else 0
+        self._context = context
+        self._sampler = Sampler(request.sampling, request.prompt)
+        self._added = time.perf_counter()
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.lease.length
+
+    @property
+    def reusable(self) -> int:
+        """How many of its first tokens may come from the cache."""
+        return self.next_output if self.request.reuse_prefix else 0
+
+    def wanted(self) -> bytes:
+        reply = pack(self.tokens[len(self.request.prompt) :])
+        return (self.packed_prompt + reply)[: self.reusable * TOKEN_BYTES]
+
+    def advance(self, rows: np.ndarray) -> Iterator[Event]:
+        """Take the logits of a step, once the lease has been advanced."""
+        request, first = self.request, self.next_output
+        self.next_output += len(rows)
+        if first < len(request.prompt):
+            following = request.prompt[first + 1 : first + 1 + len(rows)]
+            scores = [
+                score(row, token, request.prompt_logprobs or 0)
+                for row, token in zip(rows, following, strict=False)
+            ]
+            yield Prefilled(self.lease.length, self.cached or 0, scores)
+        if self.pending:
+            return
+        if request.max_tokens == 0:
+            yield Finished("max_tokens")
+            return
+        token = self._choose(rows[-1])
+        logprob = None if request.logprobs is None else score(rows[-1], token, request.logprobs)
+        self.tokens.append(token)
+        yield Sampled(token, logprob, time.perf_counter() - self._added)
+        if reason := self._finish_reason():
+            yield Finished(reason)
+
+    def _choose(self, logits: np.ndarray) -> int:
+        if self.constraint is None:
+            return self._sampler.sample(logits)
+        constraint, allowed = self.constraint.result(), logits.copy()
+        constraint.mask(allowed)
+        token = self._sampler.sample(allowed)
+        constraint.accept(token)
+        return token
+
+    def _finish_reason(self) -> FinishReason | None:
+        request, tokens = self.request, self.tokens
+        if tokens[-1] in request.end_tokens:
+            return "end"
+        if len(tokens) - len(request.prompt) == request.max_tokens:
+            return "max_tokens"
+        return "context" if len(tokens) >= self._context else None
