@@ -101,10 +101,10 @@ def spare_vram(card: Card) -> int:
 
 
 def _budget(card: Card, request: Request) -> int:
-    if request.vram_gib is None:
-        return spare_vram(card)
-    asked = int(request.vram_gib * GIB)
-    return asked if asked <= card.free_bytes else spare_vram(card)
+    budget = spare_vram(card)
+    if request.vram_gib is not None and request.vram_gib * GIB <= card.free_bytes:
+        budget = int(request.vram_gib * GIB)
+    return min(budget, int(card.total_bytes * (request.vram_share or 1)))
 
 
 def _differ(cards: Cards) -> bool:

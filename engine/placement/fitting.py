@@ -15,6 +15,7 @@ from engine.placement.gpu_share import fill_cards
 from engine.placement.layout import Layout
 from engine.placement.machine import Machine
 from engine.placement.obstacles import raise_commit_limit
+from engine.placement.pinning import pin_experts
 from engine.placement.plan import Plan
 from engine.placement.request import LAYER, Request
 from engine.placement.sizes import GIB, show_size
@@ -49,9 +50,12 @@ class Fitting:
         return len(self.cards) or self.request.ranks or 1
 
     def fit(self) -> Layout | None:
-        contexts = [self.request.context] if self.request.context else self._automatic_contexts()
+        contexts = [self.request.tokens] if self.request.tokens else self._automatic_contexts()
         layout = next(filter(self._fits, map(self._arrange, contexts)), None)
-        return layout and layout.with_all(copy_to_large_pages=self._has_room_to_copy(layout))
+        if layout is None:
+            return None
+        layout = pin_experts(layout, self.machine)
+        return layout.with_all(copy_to_large_pages=self._has_room_to_copy(layout))
 
     @property
     def reaches_cards(self) -> bool:
@@ -66,7 +70,8 @@ class Fitting:
         shorter = range(PAGE_TOKENS, context, PAGE_TOKENS)
         fitting = bisect_left(shorter, True, key=lambda each: not self._fits(self._arrange(each)))
         if fitting:
-            raise EngineError(f"{problem} --context {shorter[fitting - 1]} would fit; or {remedy}.")
+            flag = "--kv-tokens" if self.request.kv_tokens else "--context"
+            raise EngineError(f"{problem} {flag} {shorter[fitting - 1]} would fit; or {remedy}.")
         raise EngineError(f"{problem} No context is short enough: {remedy}.")
 
     def vram_shortage(self, context: int) -> str:
@@ -85,14 +90,26 @@ class Fitting:
 
     @property
     def _shortest_context(self) -> int:
-        return self.request.context or min(LAST_RESORT_CONTEXTS[-1], self.decoder.max_context)
+        return self.request.tokens or min(LAST_RESORT_CONTEXTS[-1], self.decoder.max_context)
 
-    def _plan(self, context: int) -> Plan:
-        plan = Plan(context, plan_threads(self.machine.cpu, self.request.threads))
-        return replace(plan, step_tokens=min(STEP_TOKENS, plan.kv_pages * PAGE_TOKENS))
+    def _plan(self, context: int, step_tokens: int = STEP_TOKENS) -> Plan:
+        """A context here is that of all sequences together. One alone may be held to less."""
+        request = self.request
+        longest = min(context, request.context or self.decoder.max_context)
+        threads = plan_threads(self.machine.cpu, self.request.threads)
+        plan = Plan(longest, threads, kv_tokens=context if context > longest else 0)
+        running = request.max_running or plan.step_sequences
+        return replace(
+            plan,
+            step_tokens=min(
+                step_tokens, request.step_tokens or step_tokens, plan.kv_pages * PAGE_TOKENS
+            ),
+            step_sequences=running,
+            step_outputs=max(plan.step_outputs, running),
+        )
 
     def _on_cpu(self, context: int) -> Layout:
-        plan, ranks = self._plan(context), self.ranks
+        plan, ranks = self._plan(context, self.request.step_tokens or STEP_TOKENS), self.ranks
         if ranks == 1 or self.split == LAYER:
             cuts = tuple(len(self.decoder.blocks) * rank // ranks for rank in range(1, ranks))
             return Layout.of(self.decoder, Team((plan,) * ranks, cuts=cuts))
@@ -120,7 +137,8 @@ class Fitting:
         return self._arranged[context]
 
     def _fastest_on_cards(self, context: int) -> Layout | None:
-        filled = filter(None, map(fill_cards, self._on_cards(context) if self.cards else ()))
+        bare = self._on_cards(context) if self.cards else ()
+        filled = filter(None, (fill_cards(each, self.request) for each in bare))
         timed = [(decode_seconds(each, self.machine.memory), each) for each in filled]
         least = min((seconds for seconds, _ in timed), default=0)
         return next((each for seconds, each in timed if seconds <= least * PLAIN_MARGIN), None)
@@ -152,9 +170,7 @@ class Fitting:
         memory, ram = self.machine.memory, layout.ram
         demands = [(ram.total, memory.available)]
         if memory.commit_available is not None:
-            # Windows also commits RAM to back VRAM, in case it has to evict it.
-            vram = sum(each.budget for each in layout.cards)
-            demands.append((ram.total + vram, memory.commit_available))
+            demands.append((ram.total + layout.vram_budget, memory.commit_available))
         return ram.dense + ram.experts > 0 and all(
             need + max(limit * SPARE_SHARE, SPARE_BYTES) <= limit for need, limit in demands
         )
@@ -164,7 +180,7 @@ class Fitting:
 
     def _shortage(self, layout: Layout) -> tuple[str, str] | None:
         """What the machine lacks for the layout, and a remedy other than a shorter context."""
-        memory, ram, context = self.machine.memory, layout.ram, layout.team.plans[0].context
+        memory, ram, context = self.machine.memory, layout.ram, layout.team.plans[0].all_tokens
         if not layout.cards and len(self.cards) > 1:
             return self.vram_shortage(context), "give it more VRAM, or use fewer ranks"
         if not layout.cards and self.request.requires_gpu:
@@ -178,10 +194,20 @@ class Fitting:
                 f"free {show_size(ram.essential - memory.available)} of RAM, or use "
                 f"{'fewer ranks, or ' * (self.ranks > 1)}a smaller quantisation or model",
             )
-        if memory.commit_available is not None and ram.scratch > memory.commit_available:
+        if (needed := ram.essential + ram.converted) > memory.available:
             return (
-                f"KV for {context:,} tokens and working memory need {show_size(ram.scratch)}, "
-                f"but the commit limit leaves {show_size(memory.commit_available)}.",
+                "Too little RAM: experts that are converted while loading cannot be paged from "
+                f"disk. They take {show_size(ram.converted)}, and the whole {show_size(needed)}, "
+                f"but {show_size(memory.available)} of {show_size(memory.total)} is available.",
+                f"free {show_size(needed - memory.available)} of RAM, convert to fewer bits with "
+                "--quantize, or use a GGUF of the model, which can be paged",
+            )
+        if memory.commit_available is not None and ram.scratch > memory.commit_available:
+            weights = "Converted weights, " * (ram.converted > 0)
+            return (
+                f"{weights}KV for {context:,} tokens and working memory need "
+                f"{show_size(ram.scratch)}, but the commit limit leaves "
+                f"{show_size(memory.commit_available)}.",
                 f"close other programs, or {raise_commit_limit(self.machine)}",
             )
         return None

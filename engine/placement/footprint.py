@@ -5,8 +5,10 @@ from dataclasses import astuple, dataclass
 
 from engine.kernels.gpu.workspace import Widths, workspace_bytes
 from engine.kernels.ops import PAGE_TOKENS
+from engine.layers.attention import Attention
 from engine.layers.decoder import Block, Decoder
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
+from engine.layers.latent_attention import LatentAttention
 from engine.placement.machine import Card
 from engine.placement.plan import Plan
 from engine.placement.sizes import GIB, MIB
@@ -28,6 +30,7 @@ class Footprint:
     workspace: int = 0
     overhead: int = 0  # the CUDA context, or the worker process
     private: int = 0  # the part of `dense` that is always copied out of its file
+    converted: int = 0  # the same part of `experts`
 
     def __add__(self, other: "Footprint") -> "Footprint":
         return Footprint(*map(sum, zip(astuple(self), astuple(other), strict=True)))
@@ -35,7 +38,7 @@ class Footprint:
     @property
     def scratch(self) -> int:
         """What no file backs."""
-        return self.private + self.kv + self.workspace + self.overhead
+        return self.private + self.converted + self.kv + self.workspace + self.overhead
 
     @property
     def essential(self) -> int:
@@ -81,12 +84,12 @@ def worker_footprint(part: Decoder, on_cpu: Sequence[Block], plan: Plan) -> Foot
         kv=kv_bytes(on_cpu, plan),
         workspace=_workspace_bytes(part, part.blocks, plan),
         overhead=GPU_WORKER_BYTES if plan.gpu else CPU_WORKER_BYTES,
-        private=sum(each.nbytes for each in tensors if each.row_stride),
+        private=sum(each.nbytes for each in tensors if not each.in_place),
     )
 
 
-def shared_bytes(decoder: Decoder, team: Team) -> int:
-    """The memory through which ranks pass steps, logits and the terms of their sums."""
+def shared_bytes(decoder: Decoder, team: Team, parts: Iterable[Decoder]) -> int:
+    """The memory through which ranks pass steps, logits, KV pages and the terms of sums."""
     if team.ranks == 1:
         return 0
     plan = team.plans[0]
@@ -94,11 +97,23 @@ def shared_bytes(decoder: Decoder, team: Team) -> int:
     copies = 1 + (2 * team.ranks if team.shares else 0)
     floats = copies * plan.step_tokens * decoder.hidden_size
     floats += plan.step_outputs * decoder.vocabulary_size
-    return 4 * floats + 8 * plan.step_sequences * plan.kv_pages + MIB
+    pages = sum(kv_bytes(part.blocks, plan) for part in parts) // plan.kv_pages
+    return 4 * floats + 8 * plan.step_sequences * plan.kv_pages + pages + MIB
 
 
 def all_expert_bytes(blocks: Iterable[Block]) -> int:
     return sum(block.experts.count * block.experts.bytes_each for block in blocks if block.experts)
+
+
+def converted_expert_bytes(blocks: Iterable[Block], counts: Iterable[int]) -> int:
+    """Of so many experts of each block, what cannot be used from the files' mappings."""
+    return sum(
+        count * matrices[0].nbytes
+        for block, count in zip(blocks, counts, strict=True)
+        if (experts := block.experts)
+        for matrices in (experts.gate, experts.up, experts.down)
+        if not matrices[0].in_place
+    )
 
 
 def _expert_bytes(blocks: Iterable[Block], counts: Iterable[int]) -> int:
@@ -131,10 +146,11 @@ def _workspace_bytes(part: Decoder, blocks: Sequence[Block], plan: Plan, summing
 
 def _widths(part: Decoder, blocks: Sequence[Block]) -> list[Widths]:
     """Each width has buffers of its own, and layers of different formats are cut differently."""
-    attention = {(b.attention.heads, b.attention.kv_heads, b.attention.head_size) for b in blocks}
+    attention = {_head_widths(block.attention) for block in blocks}
     layers = [block.feed_forward for block in blocks]
-    dense = {layer.gate.shape[0] for layer in layers if isinstance(layer, GatedMlp)}
     routed = [layer for layer in layers if isinstance(layer, MixtureOfExperts)]
+    mlps = (*layers, *(layer.shared for layer in routed))
+    dense = {layer.width for layer in mlps if isinstance(layer, GatedMlp)}
     first, *others = sorted(attention)
     widths = Widths(
         part.hidden_size,
@@ -145,3 +161,9 @@ def _widths(part: Decoder, blocks: Sequence[Block]) -> list[Widths]:
         expert_inner=max((layer.experts.gate[0].shape[0] for layer in routed), default=0),
     )
     return [widths, *(Widths(0, *each) for each in others)]
+
+
+def _head_widths(layer: Attention | LatentAttention) -> tuple[int, int, int]:
+    if isinstance(layer, LatentAttention):
+        return layer.heads, layer.heads, layer.plain_size + layer.rotated_size
+    return layer.heads, layer.kv_heads, layer.head_size

@@ -2,11 +2,13 @@
 
 import heapq
 from bisect import bisect_left
+from typing import NamedTuple
 
-from engine.layers.decoder import Block
+from engine.kernels.ops import PAGE_TOKENS
 from engine.placement.footprint import all_expert_bytes
 from engine.placement.layout import Layout
 from engine.placement.proportions import divide_within
+from engine.placement.request import Request
 from engine.placement.sizes import MIB
 
 # Longer steps read each expert fewer times in a long prompt, but their workspace displaces
@@ -17,16 +19,22 @@ LONG_STEP_SHARE = 1 / 8
 VRAM_PAGE = 2 * MIB
 
 
-def fill_cards(layout: Layout) -> Layout | None:
+class _Layer(NamedTuple):
+    block: int
+    most: int  # experts that may be in VRAM
+    size: int  # of one
+
+
+def fill_cards(layout: Layout, request: Request) -> Layout | None:
     """Keep on the cards what fits of a new layout. None if one cannot take even one block."""
     for group in layout.groups:
         first_block = _first_block(layout, group)
         if first_block is None:
             return None
         layout = layout.with_gpus(group, first_block=first_block)
-    layout = _lengthen_steps(layout)
+    layout = _lengthen_steps(layout, request.step_tokens)
     for group in layout.groups:
-        layout = _deal_experts(layout, group)
+        layout = _deal_experts(layout, group, request.gpu_experts)
     for rank in layout.ranks:
         used = layout.vram(rank)
         arena = (used.total - used.overhead) // VRAM_PAGE * VRAM_PAGE
@@ -44,50 +52,58 @@ def _first_block(layout: Layout, group: range) -> int | None:
     return first if first in blocks else None
 
 
-def _lengthen_steps(layout: Layout) -> Layout:
+def _lengthen_steps(layout: Layout, asked: int | None) -> Layout:
+    """A length that the user asked for may displace any number of experts."""
+
     def spares_experts(longer: Layout, group: range) -> bool:
         experts = all_expert_bytes(layout.on_gpu(group[0]))
         keep = min(experts, sum(map(layout.room, group)) * (1 - LONG_STEP_SHARE))
         rooms = list(map(longer.room, group))
         return min(rooms) >= 0 and sum(rooms) >= keep
 
+    plan = layout.team.plans[0]
+    if asked:
+        longer = layout.with_all(step_tokens=min(asked, plan.kv_pages * PAGE_TOKENS))
+        if min(map(longer.room, layout.ranks)) >= 0:
+            return longer
     for tokens in LONG_STEPS:
         longer = layout.with_all(step_tokens=tokens)
-        fills_a_step = tokens <= layout.team.plans[0].context
+        fills_a_step = tokens <= min(plan.context, asked or tokens)
         if fills_a_step and all(spares_experts(longer, group) for group in layout.groups):
             return longer
     return layout
 
 
-def _deal_experts(layout: Layout, group: range) -> Layout:
+def _deal_experts(layout: Layout, group: range, limit: int | None) -> Layout:
     """Cards take experts by speed as far as they have room, and then any that are left."""
     blocks = layout.on_gpu(group[0])
     rooms = list(map(layout.room, group))
     speeds = [layout.cards[rank].speed.vram for rank in group]
-    fair = divide_within(all_expert_bytes(blocks), speeds, rooms)
+    layers = [
+        _Layer(index, each.count if limit is None else min(limit, each.count), each.bytes_each)
+        for index, block in enumerate(blocks)
+        if (each := block.experts)
+    ]
+    fair = divide_within(sum(layer.most * layer.size for layer in layers), speeds, rooms)
     dealt, held = [0] * len(blocks), [[0] * len(blocks) for _ in group]
-    for limits in (fair, rooms):
-        for member, limit in enumerate(limits):
-            rooms[member] -= _take(blocks, dealt, held[member], limit)
+    for portions in (fair, rooms):
+        for member, portion in enumerate(portions):
+            rooms[member] -= _take(layers, dealt, held[member], portion)
     for rank, counts in zip(group, held, strict=True):
         leading = (0,) * layout.gpu(rank).first_block
         layout = layout.with_gpus([rank], resident_experts=(*leading, *counts))
     return layout
 
 
-def _take(blocks: tuple[Block, ...], dealt: list[int], held: list[int], room: float) -> int:
+def _take(layers: list[_Layer], dealt: list[int], held: list[int], room: float) -> int:
     """Take from the layer that has dealt fewest, until no next expert fits. Return the bytes."""
-    layers = sorted(
-        (dealt[index], index, block.experts.count, block.experts.bytes_each)
-        for index, block in enumerate(blocks)
-        if block.experts
-    )
+    turns = sorted((dealt[layer.block], *layer) for layer in layers)
     taken = 0
-    while layers:
-        count, index, most, size = heapq.heappop(layers)
+    while turns:
+        count, index, most, size = heapq.heappop(turns)
         if count < most and taken + size <= room:
             dealt[index] += 1
             held[index] += 1
             taken += size
-            heapq.heappush(layers, (count + 1, index, most, size))
+            heapq.heappush(turns, (count + 1, index, most, size))
     return taken

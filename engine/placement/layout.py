@@ -10,6 +10,7 @@ from engine.placement.card_choice import Cards
 from engine.placement.footprint import (
     Footprint,
     all_expert_bytes,
+    converted_expert_bytes,
     shared_bytes,
     vram_footprint,
     worker_footprint,
@@ -99,12 +100,34 @@ class Layout:
     def worker(self, rank: int) -> Footprint:
         return worker_footprint(self.parts[rank], self.on_cpu(rank), self.team.plans[rank])
 
+    @property
+    def vram_budget(self) -> int:
+        """Windows commits as much RAM to back it, in case it has to evict it."""
+        return sum(each.budget for each in self.cards)
+
+    @property
+    def shared_bytes(self) -> int:
+        return shared_bytes(self.decoder, self.team, self.parts)
+
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(plan.gpu.pinned_bytes for plan in self.team.plans if plan.gpu)
+
     @cached_property
     def ram(self) -> Footprint:
-        """Of all ranks together. An expert is in RAM once, and only if no card holds it."""
-        in_vram = sum(self.vram(rank).experts for rank in range(len(self.cards)))
+        """Of all ranks together. An expert is in RAM once, if no card holds it or it is pinned."""
+        blocks, experts, converted = self.decoder.blocks, 0, 0
+        for group in self.groups if self.cards else ():
+            held = [self.gpu(rank).resident_experts for rank in group]
+            in_vram = sum(self.vram(rank).experts for rank in group)
+            pinned = sum(self.gpu(rank).pinned_bytes for rank in group)
+            experts -= min(in_vram, all_expert_bytes(self.on_gpu(group[0])) - pinned)
+            part = self.parts[group[0]].blocks
+            converted -= sum(converted_expert_bytes(part, counts) for counts in held)
+        counts = (block.experts.count if block.experts else 0 for block in blocks)
         common = Footprint(
-            experts=all_expert_bytes(self.decoder.blocks) - in_vram,
-            workspace=shared_bytes(self.decoder, self.team),
+            experts=experts + all_expert_bytes(blocks),
+            converted=converted + converted_expert_bytes(blocks, counts),
+            workspace=self.shared_bytes,
         )
         return sum(map(self.worker, self.ranks), common)

@@ -49,8 +49,8 @@ class Placement:
 
     def table(self) -> str:
         rows = [["", "blocks", "dense", "KV", "experts", "working", "total"], *self._rows()]
-        notes = (f"Note: {note}" for note in self.notes)
-        return "\n".join([*_aligned(rows), *self._split(), self._summary(), *notes])
+        remarks = (*self._split(), self._summary(), *self._experts_in_ram())
+        return "\n".join([*_aligned(rows), *remarks, *(f"Note: {note}" for note in self.notes)])
 
     def predictions(self) -> str:
         return "\n".join(
@@ -96,6 +96,8 @@ class Placement:
     def _summary(self) -> str:
         layout, threads = self.layout, self.layout.cpu_threads
         summary = f"Context {self.plan.context:,} of {layout.decoder.max_context:,} tokens, "
+        if self.plan.kv_tokens:
+            summary += f"{self.plan.kv_tokens:,} for all requests, "
         summary += f"{threads} thread{'s' * (threads != 1)}"
         if not layout.cards:
             return summary
@@ -104,6 +106,18 @@ class Placement:
             held = sum(sum(layout.gpu(rank).resident_experts) for rank in layout.ranks)
             summary += f" with {held:,} of {experts:,} experts"
         return summary
+
+    def _experts_in_ram(self) -> Iterator[str]:
+        ram, pinned = self.ram, self.layout.pinned_bytes
+        if pinned or ram.converted:
+            private = max(pinned, ram.converted)
+            sizes = {
+                "pinned for the GPU": pinned,
+                "converted while loading": private - pinned,
+                "mapped from the files": ram.experts - private,
+            }
+            parts = (f"{show_size(size)} {kind}" for kind, size in sizes.items() if size >= 1024)
+            yield f"Experts in RAM: {', '.join(parts)}"
 
 
 def _row(device: str, blocks: int, used: Footprint, limit: int | None = None) -> list[str]:

@@ -38,8 +38,12 @@ class Plan:
     kv_tokens: int = 0
 
     @property
+    def all_tokens(self) -> int:
+        return max(self.context, self.kv_tokens)
+
+    @property
     def kv_pages(self) -> int:
-        return pages_for(max(self.context, self.kv_tokens))
+        return pages_for(self.all_tokens)
 
     @property
     def environment(self) -> dict[str, str]:

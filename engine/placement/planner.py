@@ -12,7 +12,7 @@ from engine.placement.machine import Machine
 from engine.placement.placement import Candidate, Placement
 from engine.placement.probe import probe_machine
 from engine.placement.request import LAYER, Request
-from engine.placement.sizes import show_size
+from engine.placement.sizes import GIB, show_size
 from engine.placement.threads import simultaneous_threads
 
 __all__ = ["Placement", "Request", "place"]
@@ -36,10 +36,11 @@ def place(decoder: Decoder, request: Request, machine: Machine | None = None) ->
     layout = _best(candidates, request) if candidates else layouts[0]
     notes += budget_notes(layout.cards or cards[:1], request)
     if cards and not layout.cards:
-        shortage = fittings[0].vram_shortage(layout.team.plans[0].context)
+        shortage = fittings[0].vram_shortage(layout.team.plans[0].all_tokens)
         notes.append(f"{shortage} The CPU runs alone.")
     elif request.ranks is None:
         notes += _idle_cards(layout, cards)
+    notes += _flag_notes(layout, request)
     notes += _cpu_notes(layout, machine)
     return Placement(layout, machine.memory, tuple(notes), candidates)
 
@@ -80,6 +81,19 @@ def _idle_cards(layout: Layout, cards: Cards) -> list[str]:
     idle = ", ".join(each.device for each in cards if each not in layout.cards)
     everything = ",".join(each.device for each in cards)
     return [f"{idle} would not help. --devices {everything} asks for every card."] if idle else []
+
+
+def _flag_notes(layout: Layout, request: Request) -> Iterator[str]:
+    plan, asked = layout.team.plans[0], request.step_tokens
+    if asked and plan.step_tokens < min(asked, plan.all_tokens):
+        yield f"Steps of {asked:,} tokens do not fit in VRAM, so they have {plan.step_tokens:,}."
+    if layout.cards and request.gpu_experts is not None and layout.ram.experts:
+        unused = sum(map(layout.room, layout.ranks))
+        if unused >= GIB:
+            yield (
+                f"--gpu-experts {request.gpu_experts} leaves {show_size(unused)} of VRAM unused. "
+                "Without it, more experts run on the GPU."
+            )
 
 
 def _cpu_notes(layout: Layout, machine: Machine) -> Iterator[str]:

@@ -8,6 +8,10 @@ from engine.errors import EngineError
 MAX_THREADS = 1024
 MAX_VRAM_GIB = 1 << 20
 MAX_RANKS = 32
+MAX_TOKENS = 1 << 24
+MIN_STEP_TOKENS, MAX_STEP_TOKENS = 16, 1 << 16
+MAX_RUNNING = 1024
+MAX_EXPERTS = 1 << 16
 TENSOR, LAYER = "tensor", "layer"
 
 
@@ -29,12 +33,26 @@ class Request:
     max_running: int | None = None
 
     def __post_init__(self) -> None:
-        if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
-            raise EngineError(f"--threads must be from 1 to {MAX_THREADS}, not {self.threads}.")
+        _check_range("threads", self.threads, 1, MAX_THREADS)
+        _check_range("thread-pools", self.thread_pools, 1, MAX_THREADS)
+        _check_range("tensor-parallel-size", self.tensor_parallel_size, 1, MAX_RANKS)
+        _check_range("gpu-experts", self.gpu_experts, 0, MAX_EXPERTS)
+        _check_range("kv-tokens", self.kv_tokens, 1, MAX_TOKENS)
+        _check_range("step-tokens", self.step_tokens, MIN_STEP_TOKENS, MAX_STEP_TOKENS)
+        _check_range("max-running", self.max_running, 1, MAX_RUNNING)
+        if self.vram_share is not None and not 0 < self.vram_share <= 1:
+            raise EngineError(
+                f"--vram-share must be above 0 and at most 1, such as 0.9, not {self.vram_share}."
+            )
         if self.vram_gib is not None and not 0 <= self.vram_gib <= MAX_VRAM_GIB:
             raise EngineError(f"--vram-gib must be a size in GiB, such as 8, not {self.vram_gib}.")
         if self.context is not None and self.context < 1:
             raise EngineError(f"--context must be at least 1 token, not {self.context}.")
+        if self.context and self.kv_tokens and self.context > self.kv_tokens:
+            raise EngineError(
+                f"--context {self.context} does not fit in --kv-tokens {self.kv_tokens}, which "
+                "all requests share. Lower the one, or raise the other."
+            )
         if self.split not in (None, TENSOR, LAYER):
             raise EngineError(f"--split must be {TENSOR} or {LAYER}, not {self.split!r}.")
         self._check_devices()
@@ -102,8 +120,6 @@ class Request:
         size = self.tensor_parallel_size
         if size is None:
             return
-        if not 1 <= size <= MAX_RANKS:
-            raise EngineError(f"--tensor-parallel-size must be from 1 to {MAX_RANKS}, not {size}.")
         if size != self.ranks:
             raise EngineError(
                 f"--tensor-parallel-size is {size}, but --devices {self.devices!r} names "
@@ -114,3 +130,8 @@ class Request:
                 f"--tensor-parallel-size {size} needs GPUs, but --vram-gib 0 declines them. "
                 "Drop one of the two flags."
             )
+
+
+def _check_range(flag: str, value: int | None, least: int, most: int) -> None:
+    if value is not None and not least <= value <= most:
+        raise EngineError(f"--{flag} must be from {least} to {most}, not {value}.")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from engine.formats import FORMATS
-from engine.kernels.ops import ExpertWeights
+from engine.kernels.ops import ExpertWeights, Gating
 from engine.layers.attention import Attention
 from engine.layers.base import Linear, Norm
 from engine.layers.decoder import Block, Decoder, Head, Rotary
@@ -69,7 +69,7 @@ def model(
             return GatedMlp(norm, up, up, down)
         weights = ExpertWeights((up,) * experts, (up,) * experts, (down,) * experts)
         router = tensor(experts, hidden, format="F32")
-        return MixtureOfExperts(norm, router, weights, min(8, experts), normalise=True)
+        return MixtureOfExperts(norm, router, weights, min(8, experts), Gating(True))
 
     return Decoder(
         tensor(vocabulary, hidden),

@@ -146,6 +146,13 @@ def test_a_missing_card_is_explained():
         ({"vram_gib": float("nan")}, "--vram-gib"),
         ({"vram_gib": float("inf")}, "--vram-gib"),
         ({"context": 0}, "--context"),
+        ({"context": 200, "kv_tokens": 100}, "does not fit in --kv-tokens"),
+        ({"vram_share": 92}, "--vram-share"),
+        ({"vram_share": float("nan")}, "--vram-share"),
+        ({"step_tokens": -1}, "--step-tokens"),
+        ({"max_running": 0}, "--max-running"),
+        ({"gpu_experts": -1}, "--gpu-experts"),
+        ({"thread_pools": 0}, "--thread-pools"),
     ],
 )
 def test_bad_flags_are_refused(flags, words):
@@ -155,6 +162,44 @@ def test_bad_flags_are_refused(flags, words):
 
 def test_a_context_past_the_models_limit_is_refused():
     assert "--context 40960 or less" in refusal(DENSE, Request(context=40961), machine())
+
+
+def test_requests_share_the_kv_and_each_keeps_to_the_context():
+    def tokens(decoder=MOE, **flags):
+        plan = place(decoder, Request(**flags), machine()).plan
+        return plan.context, plan.kv_pages * 64
+
+    assert tokens(context=4096, kv_tokens=16384) == (4096, 16384)
+    assert tokens(kv_tokens=16384) == (16384, 16384)
+    assert tokens(model(limit=1000), kv_tokens=16384) == (1000, 16384)
+    message = refusal(MOE, Request(context=4096, kv_tokens=10**6), machine(ram=8))
+    assert re.search(r"KV for 1,000,000 tokens.* --kv-tokens \d+ would fit", message)
+
+
+def test_a_share_of_vram_is_of_the_whole_card_and_keeps_the_reserve():
+    def budget(share):
+        described = machine(card(16, free=14, desktop=True))
+        return place(MOE, Request(vram_share=share), described).layout.cards[0].budget
+
+    assert (budget(0.5), budget(0.98)) == (8 * GIB, 13 * GIB)
+
+
+def test_a_step_has_the_length_asked_for_if_that_fits():
+    def step(tokens, *cards):
+        placement = place(MOE, Request(context=32768, step_tokens=tokens), machine(*cards))
+        return placement.plan.step_tokens, "do not fit in VRAM" in placement.table()
+
+    assert step(100) == step(100, card(8)) == (100, False)
+    assert step(4096) == step(4096, card(8)) == (4096, False)
+    tokens, noted = step(32768, card(6))
+    assert noted and tokens <= 2048
+
+
+def test_a_limit_on_a_layers_experts_holds_for_all_cards_together():
+    cards = card(24, "a"), card(24, "b")
+    placement = place(MOE, Request(gpu_experts=6, tensor_parallel_size=2), machine(*cards))
+    assert [plan.gpu.resident_experts for plan in placement.team.plans] == [(3,) * 48] * 2
+    assert "--gpu-experts 6 leaves" in placement.table()
 
 
 def test_a_model_larger_than_ram_pages_from_disk():
@@ -226,6 +271,10 @@ def test_a_plan_never_exceeds_its_budgets(decoder, ram, commit, free, vram_gib, 
         assert placement.ram.total <= 0.75 * min(ram, commit or ram) * GIB
     if gpu is None:
         return
+    if gpu.pinned_bytes:
+        locked = gpu.pinned_bytes + placement.ram.essential
+        assert locked + 4 * GIB <= ram * GIB
+        assert commit is None or gpu.pinned_bytes < min(0.4 * ram, commit) * GIB
     assert not any(gpu.resident_experts[:split])
     pairs = zip(decoder.blocks[split:], gpu.resident_experts[split:], strict=True)
     layers = [(block.experts, count) for block, count in pairs if block.experts]

@@ -3,7 +3,9 @@ import sys
 from types import SimpleNamespace
 
 import psutil
+import pytest
 
+from engine.errors import EngineError
 from engine.placement import probe
 from engine.placement.sizes import MIB
 
@@ -34,3 +36,12 @@ def test_planning_imports_no_gpu_library():
         "print(sorted({'torch', 'triton', 'cuda.bindings'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_the_users_limit_on_pinned_ram(monkeypatch):
+    monkeypatch.setenv("WINDLASS_PINNED_GIB", "0.5")
+    assert probe.probe_machine(with_gpus=False).memory.pin_limit == 512 * MIB
+    for text in ("-1", "inf", "nan", "16 GB"):
+        monkeypatch.setenv("WINDLASS_PINNED_GIB", text)
+        with pytest.raises(EngineError, match="WINDLASS_PINNED_GIB must be"):
+            probe.probe_machine(with_gpus=False)

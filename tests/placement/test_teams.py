@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from engine.errors import EngineError
 from engine.placement.card_choice import cards_to_measure
 from engine.placement.cards import visible_cards
-from engine.placement.footprint import shared_bytes
 from engine.placement.planner import Request, place
 from engine.placement.sizes import GIB, MIB
 from engine.runtime.relay import TeamMemory
@@ -44,7 +43,7 @@ def test_four_mixed_cards_add_up_their_vram_for_a_model_far_larger(request_):
     }
     assert all(23.7 * GIB < used.total <= 23.75 * GIB for used in placement.vram)
     everything = sum(384 * block.experts.bytes_each for block in HUGE.blocks[1:])
-    assert placement.ram.experts == everything - sum(used.experts for used in placement.vram)
+    assert placement.ram.experts == placement.layout.pinned_bytes == everything
 
 
 def test_two_16_gb_cards_share_a_dense_model_under_windows():
@@ -177,7 +176,7 @@ def test_cpu_ranks_hold_one_copy_of_the_weights(split):
     assert (four.ram.private > 0) == (split == "tensor")
     memory = TeamMemory.allocate(MOE, four.team)
     real = sum(len(each.view()) for each in (memory.relay, memory.exchange) if each)
-    assert real <= shared_bytes(MOE, four.team) < real + 2 * MIB
+    assert real <= four.layout.shared_bytes < real + 2 * MIB
 
 
 def test_only_experts_that_no_card_holds_need_room_for_a_copy():
