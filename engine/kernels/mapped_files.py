@@ -1,23 +1,25 @@
 """Checkpoint files: mapped once and read-only, or read into memory in parallel."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
 
 from engine.kernels.conversion import fill, shrunk
 from engine.native import native
-from engine.weights import StoredTensor
+from engine.weights import Recoded, StoredTensor
 
-# Small enough to stay in a core's cache between reading and converting, and for all threads'
-# pieces together to be no burden on RAM. Large enough to hide Python's share of the work.
-PIECE_WEIGHTS = 1 << 21
+# Of the file. Small enough for all threads' pieces to be no burden on RAM, and large enough
+# to hide Python's share of the work.
+PIECE_BYTES = 4 << 20
 # A multiple of the rows that any recipe stores together.
 _PIECE_ROWS = 128
 # A disk needs many requests at once, however few the cores are.
 _THREADS = min(max(os.cpu_count() or 1, 8), 32)
+_QUEUED = 4 * _THREADS
 
 Part = tuple[StoredTensor, np.ndarray]
 
@@ -40,24 +42,25 @@ class MappedFiles:
 
         `on_progress` is called on this thread, with the bytes filled since its last call.
         """
-        running: dict[Future[None], int] = {}
+        running: deque[tuple[Future[None], int]] = deque()
 
-        def finish_some() -> None:
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                future.result()
-                size = running.pop(future)
-                if on_progress:
-                    on_progress(size)
+        def finish_oldest() -> None:
+            future, size = running[0]
+            future.result()
+            running.popleft()
+            if on_progress:
+                on_progress(size)
 
         try:
             for piece, out in _pieces(parts):
-                if len(running) >= 2 * _THREADS:
-                    finish_some()
-                running[self._readers.submit(fill, piece, out)] = out.size
+                if len(running) == _QUEUED:
+                    finish_oldest()
+                running.append((self._readers.submit(fill, piece, out), out.size))
             while running:
-                finish_some()
+                finish_oldest()
         finally:
-            wait(running)  # The caller may free the arrays next.
+            # The caller may free the arrays next.
+            wait([future for future, _ in running if not future.cancel()])
 
     def prefetch(self, stored: StoredTensor) -> None:
         if stored.in_place:
@@ -84,9 +87,11 @@ def _pieces(parts: Iterable[Part]) -> Iterator[Part]:
         if not out.size:
             continue
         matrix = stored.as_matrix()
-        rows, columns = matrix.shape
+        rows = matrix.shape[0]
         out = out.reshape(rows, -1)
-        step = max(PIECE_WEIGHTS // columns // _PIECE_ROWS, 1) * _PIECE_ROWS
+        source = matrix.recipe.source if isinstance(matrix.recipe, Recoded) else matrix
+        row_bytes = source.row_stride or source.format.size(source.shape[-1])
+        step = max(PIECE_BYTES // row_bytes // _PIECE_ROWS, 1) * _PIECE_ROWS
         for start in range(0, rows, step):
             stop = min(start + step, rows)
             yield matrix.rows(start, stop), out[start:stop]
