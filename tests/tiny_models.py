@@ -291,6 +291,9 @@ def tiny_model(family="granitemoe", seed=0, *, talkative=False, **settings):
             values = rng.normal(0, 0.1, shape)
         elif name.endswith("bias"):
             values = rng.normal(0, 0.3, shape)
+        elif "kv_lora_rank" in config and name.endswith(("q_proj.weight", "q_b_proj.weight")):
+            # YaRN doubles their scores, which would magnify the rounding of KV.
+            values = rng.normal(0, 0.5 * shape[-1] ** -0.5, shape)
         else:
             values = rng.normal(0, (3 if "embed" in name else 1) * shape[-1] ** -0.5, shape)
         weights[name] = values.astype(np.float32)

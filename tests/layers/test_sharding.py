@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from engine.formats import FORMATS
 from engine.layers.attention import Attention
 from engine.layers.base import Linear, Norm
+from engine.layers.latent_attention import LatentAttention
 from engine.layers.sharding import Share
 from engine.weights import StoredTensor
 
@@ -49,3 +50,31 @@ def test_each_query_head_stays_with_its_kv_head(weights, shape, format):
             (first + i, first_kv + i * part.kv_heads // part.heads) for i in range(part.heads)
         ]
     assert pairs == [(head, head // (heads // kv_heads)) for head in range(heads)]
+
+
+@seeded
+@given(weights, st.sampled_from([16, 64, 128]), st.sampled_from(["F16", "Q4_K"]))
+def test_latent_attention_is_cut_between_heads(weights, heads, format):
+    norm = Norm(matrix(1, 1), 0)
+    query, keys, values = (
+        matrix(heads * 192, 64),
+        matrix(heads * 512, 128),
+        matrix(heads * 128, 512),
+    )
+    output = matrix(64, heads * 128, format)
+    whole = LatentAttention(
+        norm, None, query, matrix(576, 64), norm, keys, values, output, 128, 1.0
+    )
+
+    first = 0
+    for rank in range(len(weights)):
+        part = whole.shard(Share(weights, rank))
+        for name in ("query", "keys", "values"):
+            piece, per_head = getattr(part, name), getattr(whole, name).nbytes // heads
+            assert (piece.offset, piece.nbytes) == (first * per_head, part.heads * per_head)
+        assert part.output.offset == FORMATS[format].size(first * 128)
+        assert part.output.shape[1] == part.heads * 128
+        assert part.output.shape[1] % FORMATS[format].block_weights == 0
+        assert part.kv_bytes_per_token == (2 * 576 if part.heads else 0)
+        first += part.heads
+    assert first == heads

@@ -1,5 +1,6 @@
 """Logits from transformers, and a comparison of the engine's with them."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -34,14 +35,18 @@ PLACEMENTS = [
 
 
 def load_reference(folder):
+    settings = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     # Kimi K2 comes with code of its own, which is DeepSeek V3's.
-    is_kimi = open_checkpoint(str(folder)).architecture == "kimi_k2"
-    kind = transformers.DeepseekV3ForCausalLM if is_kimi else transformers.AutoModelForCausalLM
-    model, report = kind.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    family = settings.pop("model_type").replace("kimi_k2", "deepseek_v3")
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=transformers.AutoConfig.for_model(family, **settings),
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
     )
-    assert not report["missing_keys"]
-    assert not report["unexpected_keys"]
+    assert not report["missing_keys"], report
+    assert not report["unexpected_keys"], report
     return model
 
 
