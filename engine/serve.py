@@ -45,7 +45,6 @@ def for_another_model(settings: Settings) -> Settings:
         config_path=None,
         tokenizer=None,
         expert_path=None,
-        expert_format=None,
     )
 
 

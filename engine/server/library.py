@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from engine.api.engine import Engine
-from engine.checkpoint import open_checkpoint
+from engine.api.opening import describe_layers, open_files
 from engine.checkpoint.shards import listing
 from engine.errors import EngineError
-from engine.models import check_architecture
 from engine.server.catalog import Catalog, Entry
 from engine.server.errors import HttpError
+from engine.settings import Settings
 
 
 class Resident(NamedTuple):
@@ -95,8 +95,8 @@ class Library:
         raise HttpError(404, f"model {problem}", "model", "model_not_found")
 
     def _switch(self, entry: Entry) -> None:
-        # A damaged file should not cost the model that is loaded.
-        open_checkpoint(entry.source, download=False, check_architecture=check_architecture)
+        if entry != self.catalog.first:  # a damaged file should not cost the model that is loaded
+            describe_layers(open_files(entry.source, Settings(), None), Settings())
         leaving, self.resident, self._loading = self.resident, None, None
         if leaving:  # first, since the planner counts free memory
             leaving.engine.close()

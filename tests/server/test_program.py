@@ -31,6 +31,7 @@ def model(tmp_path):
 
 def answer(program, **fields):
     body = program.http.post(CHAT, json=SHORT | fields).json()
+    assert "error" not in body, program.log
     return body["choices"][0]["message"]["content"], body["usage"]
 
 
