@@ -20,9 +20,9 @@ def main() -> int:
     if Path(engine.__file__).is_relative_to(PROJECT / "engine"):
         sys.exit("engine comes from the checkout, not from an installed copy.")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        shutil.copytree(
-            PROJECT / "tests", Path(folder, "tests"), ignore=shutil.ignore_patterns("__pycache__")
-        )
+        for name in "tests", "benchmarks":
+            caches = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(PROJECT / name, Path(folder, name), ignore=caches)
         shutil.copy(PROJECT / "pyproject.toml", folder)
         with contextlib.chdir(folder):
             return pytest.main(["--quiet", *sys.argv[1:]])

@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from engine.errors import EngineError
@@ -89,7 +90,7 @@ class TeamHandle:
     `submit`, `close` and `Job.cancel` are safe from any thread.
     """
 
-    def __init__(self, module: str, on_fault: Callable[[], None]) -> None:
+    def __init__(self, module: str, on_fault: Callable[["TeamHandle"], None]) -> None:
         """Rank 0 starts at once, and the others when `load` tells how many there are."""
         self._module = module
         self._on_fault = on_fault
@@ -109,7 +110,7 @@ class TeamHandle:
         # Reentrant, since a finalizer may close the engine at any allocation.
         self._failing = threading.RLock()
         self.loaded = False
-        self.statistics = Statistics()
+        self._statistics = Statistics()
         self.failure: str | None = None
         # Whether some caller has been given the failure as an error.
         self.failure_reported = False
@@ -117,6 +118,12 @@ class TeamHandle:
     @property
     def pids(self) -> list[int]:
         return [worker.pid for worker in self._workers]
+
+    @property
+    def statistics(self) -> Statistics:
+        """As of the last step, but with the requests that have come since."""
+        latest = self._statistics
+        return replace(latest, waiting=max(0, len(self._jobs) - latest.running))
 
     def load(self, model: Assignment, on_progress: Callable[[float], None]) -> None:
         """Return when the model is ready. After Ctrl-C, a second call goes on waiting."""
@@ -239,7 +246,7 @@ class TeamHandle:
         match message:
             case Report(events, statistics):
                 self._watchdog.note_step()
-                self.statistics = statistics
+                self._statistics = statistics
                 self._sort_events(events)
             case Pulse(place):
                 self._watchdog.note_pulse(rank, place)
@@ -279,7 +286,7 @@ class TeamHandle:
         self._news_of_load.put(None)
         self._fail_jobs(self.failure)
         if is_fault:
-            self._on_fault()
+            self._on_fault(self)
 
     def _fail_jobs(self, cause: str) -> None:
         for key in list(self._jobs):

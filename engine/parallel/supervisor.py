@@ -97,9 +97,9 @@ class Supervisor:
         if self._closed.is_set():  # meanwhile, from another thread
             self._team.close()
 
-    def _on_fault(self) -> None:
-        if self._restart_at_once and self._team.loaded:
-            threading.Thread(target=self._recover, args=(self._team,), daemon=True).start()
+    def _on_fault(self, failed: TeamHandle) -> None:
+        if self._restart_at_once and failed.loaded:
+            threading.Thread(target=self._recover, args=(failed,), daemon=True).start()
 
     def _recover(self, failed: TeamHandle) -> None:
         assert self._model

@@ -43,4 +43,5 @@ def _default_ram(decoder: Decoder, team: Team) -> int:
     needed = loaded_bytes(dense) + all_expert_bytes(blocks)
     needed += kv_bytes(blocks[: plan.gpu.first_block] if plan.gpu else blocks, plan)
     available = min(memory.available, memory.commit_available or memory.available)
-    return int(min(max(0, available - needed) * RAM_SHARE, MOST_RAM_GIB * GIB))
+    least = min(GIB, available / 16)
+    return int(min(max(least, (available - needed) * RAM_SHARE), MOST_RAM_GIB * GIB))

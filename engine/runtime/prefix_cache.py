@@ -14,6 +14,8 @@ from engine.runtime.step import StepRunner
 
 # A node counts as older than its parent, so that the disk loses conversations from their ends.
 _OLDER_NS = 1000
+# Lending fewer bytes than this would not repay the copying.
+SLACK_BYTES = 256 << 20
 
 
 @dataclass(eq=False)
@@ -46,6 +48,7 @@ class PrefixCache:
         self._runner = runner
         self._allocator = PageAllocator(pages)
         self._ram_pages = ram_bytes // runner.page_bytes
+        self._slack_pages = SLACK_BYTES // runner.page_bytes
         self._disk = disk
         self._root = Node(None, b"", disk.identity if disk else b"")
         self._leases: list[Lease] = []
@@ -164,7 +167,7 @@ class PrefixCache:
 
     def lower_extent(self) -> bool:
         """Between steps: spill an idle page, or move the highest page down into a gap."""
-        if not self._runner.lends_pages:
+        if not self._is_wasteful:
             return False
         if self._allocator.has_gap:
             self._move_down(self._allocator.extent - 1)
@@ -276,9 +279,15 @@ class PrefixCache:
         self._idle_in_ram[node] = None
 
     @property
+    def _is_wasteful(self) -> bool:
+        """Whether many pages that could be lent are held back for no sequence."""
+        unleased = self._allocator.extent - self.leased_pages
+        return self._runner.lends_pages and unleased > self._slack_pages
+
+    @property
     def _spills_early(self) -> bool:
         """Whether to spill before pages run out. Not if RAM would lose some of what is in them."""
-        return self._runner.lends_pages and 0 < self.idle_pages <= self._ram_pages
+        return self._is_wasteful and 0 < self.idle_pages <= self._ram_pages
 
     # Pages
 

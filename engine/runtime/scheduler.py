@@ -21,8 +21,8 @@ from engine.runtime.step import Span, StepRunner
 
 # Pages come back from RAM or disk for this long between two steps.
 RESTORE_SECONDS = 0.1
-# The cache's upkeep may take this share of the time that steps take, and save up this much.
-UPKEEP_SHARE, UPKEEP_SECONDS = 0.02, 0.1
+# The cache's upkeep may take this share of the time that steps take.
+UPKEEP_SHARE = 0.02
 
 
 class Scheduler:
@@ -65,6 +65,7 @@ class Scheduler:
         request.check_fits(self._plan.context)
         if not self.busy:
             self._prompt_rate, self._reply_rate = RateMeter(), RateMeter()
+            self._upkeep_seconds = 0.0
         grammar = request.grammar
         constraint = self._compilers.submit(grammar.start, self.vocabulary) if grammar else None
         self._waiting.append(Generation(key, request, self._plan.context, constraint))
@@ -181,6 +182,7 @@ class Scheduler:
 
     def _run(self, shares: dict[Generation, int]) -> None:
         began, spans = self._clock(), []
+        self._keep_up()
         for each, tokens in shares.items():
             start, stop = each.lease.length, each.lease.length + tokens
             self.cache.provide(each.lease, stop)
@@ -190,6 +192,7 @@ class Scheduler:
         logits = self._runner.step(spans)
         seconds = self._clock() - provided
         self._batcher.note(shares, seconds)
+        self._upkeep_seconds = min(self._upkeep_seconds, 0) + UPKEEP_SHARE * seconds
 
         row = read = 0
         for each, span in zip(shares, spans, strict=True):
@@ -197,7 +200,6 @@ class Scheduler:
             self.cache.advance(each.lease, each.tokens, span.start + len(span.tokens))
             self._deliver(each, logits[row : row + span.outputs])
             row += span.outputs
-        self._keep_up(seconds)
 
         generated = sum(isinstance(event, Sampled) for _, event in self._events)
         self._totals.generated_tokens += generated
@@ -215,10 +217,8 @@ class Scheduler:
             self._events.append((each.key, Finished("error", str(error))))
             self._remove(each, sound=not isinstance(error, NonFiniteLogitsError))
 
-    def _keep_up(self, step_seconds: float) -> None:
-        earned = UPKEEP_SHARE * step_seconds
-        self._upkeep_seconds = min(self._upkeep_seconds, UPKEEP_SECONDS) + earned
-        while self._upkeep_seconds > 0 and self._running:
+    def _keep_up(self) -> None:
+        while self._upkeep_seconds > 0:
             began = self._clock()
             if not (self.cache.save_one() or self.cache.lower_extent()):
                 return

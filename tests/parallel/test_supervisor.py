@@ -1,5 +1,7 @@
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import psutil
@@ -21,9 +23,9 @@ GREEDY = Sampling(temperature=0)
 
 
 class Front:
-    def __init__(self):
+    def __init__(self, **options):
         self.notes, self.progress = [], []
-        self.supervisor = Supervisor(self.notes.append, "tests.parallel.fake_worker")
+        self.supervisor = Supervisor(self.notes.append, "tests.parallel.fake_worker", **options)
 
     def worker(self, decoder=None):
         model = Assignment(decoder, Team((PLAN,)), ("cpu",), NO_CACHE)
@@ -105,6 +107,48 @@ def test_a_worker_that_dies_idle_is_reported_at_the_next_request(front):
 def test_a_failed_load_raises_its_cause(front, decoder, cause):
     with pytest.raises(EngineError, match=cause):
         front.worker(decoder)
+
+
+def test_callers_that_wait_for_one_load_share_its_failure(front):
+    everyone = threading.Barrier(8)
+
+    def wait(_):
+        everyone.wait()
+        with pytest.raises(EngineError, match="No room"):
+            front.worker("refuse")
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(wait, range(8)))
+    assert (front.supervisor.state, front.notes) == ("failed", [])
+    front.check_answer()
+
+
+def test_a_server_recovers_unasked_and_its_totals_go_on():
+    front = Front(restart_at_once=True)
+    with closing(front.supervisor) as supervisor:
+        assert supervisor.state == "loading"
+        front.check_answer()
+        jobs = [front.submit(first) for first in range(8)]
+        while (now := supervisor.statistics()).running < 3:
+            time.sleep(0.01)
+        assert (now.running, now.waiting) == (3, 5)
+        psutil.Process(supervisor.pids[0]).kill()
+        assert {drain(job)[1].reason for job in jobs} == {"error"}
+        while supervisor.state != "ready":
+            time.sleep(0.01)
+        front.check_answer()
+        totals = supervisor.statistics().totals
+        assert (totals.requests, totals.restarts) == (5, 1)
+    assert supervisor.state == "closed"
+
+
+def test_a_watcher_hears_of_every_event(front):
+    job, bell, events = front.submit(1, 50), threading.Semaphore(0), []
+    job.watch(bell.release)
+    while Finished("max_tokens") not in events:
+        bell.acquire()
+        events += iter(job.poll, None)
+    assert sum(isinstance(event, Sampled) for event in events) == 50
 
 
 def test_each_rank_has_the_environment_of_its_own_plan(front):

@@ -1,10 +1,12 @@
 """A scheduler on a fake model and a fake clock."""
 
 from collections import defaultdict
+from unittest.mock import patch
 
 import numpy as np
 
 from engine.placement.plan import Plan, ThreadPlan
+from engine.runtime import prefix_cache
 from engine.runtime.disk_cache import DiskCache, open_folder
 from engine.runtime.prefix_cache import PrefixCache
 from engine.runtime.requests import Request, Sampled, Sampling
@@ -16,11 +18,12 @@ GREEDY = Sampling(temperature=0)
 
 
 class Harness:
-    def __init__(self, context=1024, ram_pages=0, disk=None, runner=None, **limits):
+    def __init__(self, context=1024, ram_pages=0, slack_pages=0, disk=None, runner=None, **limits):
         self.plan = Plan(context, ThreadPlan(1), **limits)
         self.runner = FakeRunner(self.plan, **runner or {})
         ram = ram_pages * FakeRunner.page_bytes
-        self.cache = PrefixCache(self.runner, self.plan.kv_pages, ram, disk)
+        with patch.object(prefix_cache, "SLACK_BYTES", slack_pages * FakeRunner.page_bytes):
+            self.cache = PrefixCache(self.runner, self.plan.kv_pages, ram, disk)
         self.scheduler = Scheduler(self.runner, self.plan, self.cache, lambda: self.runner.now)
         self.requests = []
         self.events = defaultdict(list)

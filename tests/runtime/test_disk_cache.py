@@ -109,7 +109,7 @@ def test_pages_are_saved_while_a_prompt_is_still_being_read(tmp_path):
     harness.add(Request(text(0, 900), GREEDY))
     harness.run(5)
     disk.drain()
-    assert cost_in_a_new_process(tmp_path, text(0, 900)) == 900 - 5 * 64
+    assert cost_in_a_new_process(tmp_path, text(0, 900)) == 900 - 4 * 64
 
 
 def test_a_stopped_disk_holds_up_no_reply_and_gathers_no_pages(tmp_path):

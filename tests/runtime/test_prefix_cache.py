@@ -86,8 +86,9 @@ def test_replies_go_on_while_a_conversation_comes_back_from_ram():
     assert harness.events[back][0].cached == 899
 
 
-def test_idle_pages_stay_put_where_nothing_borrows_them():
-    harness = Harness(4096, ram_pages=99)
+@pytest.mark.parametrize("options", [{}, {"runner": LENDING, "slack_pages": 16}])
+def test_idle_pages_stay_put_where_nothing_borrows_them_or_they_are_few(options):
+    harness = Harness(4096, ram_pages=99, **options)
     harness.prompt_cost(text(0, 1000))
     harness.prompt_cost(text(1, 10), 200)
     assert (harness.cache.ram_bytes, harness.runner.kv_extent) == (0, 20)
