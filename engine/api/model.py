@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 
-from engine.api.opening import describe_layers, open_files
+from engine.api.opening import describe_layers, idle_quantisation, open_files
 from engine.checkpoint import Checkpoint
 from engine.errors import EngineError
 from engine.measurement.survey import survey_machine
@@ -31,6 +31,8 @@ class Model:
         self._checkpoint = open_files(name, settings, on_download)
         self.decoder = describe_layers(self._checkpoint, settings)
         self.tokenizer = load_tokenizer(self._checkpoint)
+        if note := idle_quantisation(self._checkpoint, self.decoder):
+            on_status(note)
         if request.tokens is None and settings.preferred_context is not None:
             context = min(settings.preferred_context, self.decoder.max_context)
             request = replace(request, context=context)

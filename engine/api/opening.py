@@ -11,6 +11,7 @@ from engine.layers.decoder import Decoder
 from engine.layers.deferral import defer_experts
 from engine.models import build_decoder, check_architecture
 from engine.settings import QUANTISATIONS, Settings
+from engine.weights import StoredTensor
 
 
 def open_files(
@@ -38,3 +39,23 @@ def describe_layers(checkpoint: Checkpoint, settings: Settings) -> Decoder:
         raise EngineError(f"--deferred-experts must be 0 or more, not {deferred}.")
     with without_collection():
         return defer_experts(build_decoder(checkpoint), deferred)
+
+
+def expert_samples(decoder: Decoder) -> list[StoredTensor]:
+    """One expert's matrices from each layer, which stand for all of that layer's."""
+    layers = (block.experts for block in decoder.blocks if block.experts)
+    return [each[0] for layer in layers for each in (layer.gate, layer.up, layer.down)]
+
+
+def idle_quantisation(checkpoint: Checkpoint, decoder: Decoder) -> str | None:
+    """What to tell a user whose --quantize leaves the bulk of the model as it is."""
+    if checkpoint.quantize is None:
+        return None
+    bulk = expert_samples(decoder) or decoder.blocks[-1].dense_tensors()
+    if any(each.format == checkpoint.quantize for each in bulk):
+        return None
+    kept = ", ".join(sorted({each.format.name for each in bulk if len(each.shape) > 1}))
+    return (
+        f"Most weights stay {kept}: --quantize converts only 16-bit, 32-bit and FP8 matrices, with "
+        f"rows that are a multiple of {checkpoint.quantize.block_weights} long."
+    )

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from engine.api.opening import describe_layers, open_files
+from engine.api.opening import describe_layers, expert_samples, open_files
 from engine.checkpoint import Checkpoint
 from engine.diagnosis.report import Finding, failure
 from engine.errors import EngineError
@@ -57,6 +57,8 @@ def _architecture(checkpoint: Checkpoint, decoder: Decoder) -> Finding:
     blocks = len(decoder.blocks)
     experts = max(block.experts.count if block.experts else 0 for block in decoder.blocks)
     kind = f"{experts} experts a layer" if experts else "dense"
+    if formats := sorted({each.format.name for each in expert_samples(decoder)}):
+        kind += f", run as {', '.join(formats)}"
     data = {"name": checkpoint.architecture, "blocks": blocks, "experts": experts}
     return Finding("Architecture", f"{checkpoint.architecture}, {blocks} blocks, {kind}", data)
 

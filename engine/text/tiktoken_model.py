@@ -20,7 +20,7 @@ def read_tiktoken_model(path: Path, added: Mapping[int, tuple[str, bool]]) -> to
     tokens = _read_tokens(path)
     kinds = [NORMAL] * len(tokens)
     reserved = range(len(tokens), len(tokens) + RESERVED)
-    if not added or not all(id in reserved for id in added):
+    if reserved.start not in added or not all(id in reserved for id in added):
         cause = f"its {len(tokens):,} tokens do not end where the added_tokens_decoder of "
         raise damaged(path, f"{cause}tokenizer_config.json starts, or that file is missing")
     for id in reserved:

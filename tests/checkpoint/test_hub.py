@@ -286,3 +286,16 @@ def test_labels_as_publishers_write_them(wanted, expected):
         "llama_3_q6_k.gguf plain.gguf"
     )
     assert quantisations.select(quantisations.gguf_models(names.split()), wanted) == expected
+
+
+def test_a_configuration_by_name_comes_without_the_weights(hub, tmp_path):
+    tiny_model().write_safetensors(hub.folder, shards=2)
+    path = str(tiny_model().write_gguf(tmp_path / "m.gguf"))
+    with pytest.raises(EngineError, match="nor complete in the Hugging Face cache"):
+        open_checkpoint(path, download=False, config=REPO)
+    checkpoint = open_checkpoint(path, config=REPO, tokenizer=REPO)
+    assert set(hub.sent) == {"config.json", "tokenizer.json", "tokenizer_config.json"}
+    assert checkpoint.config.get("model_type") == "granitemoe"
+    hub.requests.clear()
+    assert open_checkpoint(path, config=REPO).text_folders == checkpoint.text_folders[:1]
+    assert hub.requests == []
