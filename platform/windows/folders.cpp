@@ -29,7 +29,20 @@ void make_private_folder(const std::filesystem::path& path) {
   const PSID user = reinterpret_cast<TOKEN_USER*>(user_bytes.data())->User.Sid;
   const PSID maker = reinterpret_cast<TOKEN_OWNER*>(maker_bytes.data())->Owner;
 
-  require(CreateDirectoryW(path.c_str(), nullptr) || GetLastError() == ERROR_ALREADY_EXISTS);
+  // The list is protected, so that it inherits nothing from above. All within inherits from it.
+  alignas(DWORD) std::array<std::byte, 256> list_bytes;
+  const auto list = reinterpret_cast<ACL*>(list_bytes.data());
+  SECURITY_DESCRIPTOR security;
+  require(InitializeAcl(list, list_bytes.size(), ACL_REVISION) &&
+          AddAccessAllowedAceEx(list, ACL_REVISION, OBJECT_INHERIT_ACE | CONTAINER_INHERIT_ACE,
+                                FILE_ALL_ACCESS, user) &&
+          InitializeSecurityDescriptor(&security, SECURITY_DESCRIPTOR_REVISION) &&
+          SetSecurityDescriptorDacl(&security, true, list, false) &&
+          SetSecurityDescriptorControl(&security, SE_DACL_PROTECTED, SE_DACL_PROTECTED));
+  SECURITY_ATTRIBUTES attributes{sizeof(attributes), &security, false};
+  const bool made = CreateDirectoryW(path.c_str(), &attributes);
+  require(made || GetLastError() == ERROR_ALREADY_EXISTS);
+
   const Handle folder = own(CreateFileW(
       path.c_str(), READ_CONTROL | WRITE_DAC | FILE_READ_ATTRIBUTES | FILE_LIST_DIRECTORY,
       FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE, nullptr, OPEN_EXISTING,
@@ -54,12 +67,7 @@ void make_private_folder(const std::filesystem::path& path) {
   LocalFree(descriptor);
   if (!ours) throw failure("it belongs to another user.");
 
-  alignas(DWORD) std::array<std::byte, 256> list_bytes;
-  const auto list = reinterpret_cast<ACL*>(list_bytes.data());
-  require(InitializeAcl(list, list_bytes.size(), ACL_REVISION));
-  require(AddAccessAllowedAceEx(list, ACL_REVISION, OBJECT_INHERIT_ACE | CONTAINER_INHERIT_ACE,
-                                FILE_ALL_ACCESS, user));
-  // Protected, so that it inherits nothing from the folder above. All within inherits from it.
+  if (made) return;
   check(SetSecurityInfo(raw(folder), SE_FILE_OBJECT,
                         DACL_SECURITY_INFORMATION | PROTECTED_DACL_SECURITY_INFORMATION, nullptr,
                         nullptr, list, nullptr));
