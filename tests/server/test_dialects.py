@@ -305,6 +305,23 @@ def test_claude_codes_system_entries_and_billing_line_keep_the_prefix(server_wit
     assert "You write code." in prompts[0]
 
 
+def test_a_deferred_tool_is_defined_where_it_was_found(server_with):
+    server = server_with(QWEN, call("forecast", city="Oslo"))
+    server.post("/v1/messages", tools=MESSAGES_TOOLS)
+    earlier = server.prompt.rpartition("<|im_end|>")[0]
+    found = [{"type": "tool_reference", "tool_name": "forecast"}]
+    blocks = {
+        "assistant": {"type": "tool_use", "id": "c", "name": "weather", "input": {}},
+        "user": {"type": "tool_result", "tool_use_id": "c", "content": found},
+    }
+    turns = [{"role": role, "content": [block]} for role, block in blocks.items()]
+    deferred = {"name": "forecast", "description": "Looks ahead", "defer_loading": True}
+    tools = [deferred | {"input_schema": SCHEMA}, *MESSAGES_TOOLS]
+    reply = server.post("/v1/messages", messages=HELLO + turns, tools=tools).json()
+    assert server.prompt.startswith(earlier) and "Looks ahead" in server.prompt
+    assert reply["content"][0]["name"] == "forecast"
+
+
 def test_characters_that_span_tokens_arrive_whole(server):
     text, server.workers.script = "🦊龘ñ\u2028", None
     server.service.keep_alive_seconds = 0.01  # so that the headers come before the first token

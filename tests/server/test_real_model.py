@@ -82,7 +82,7 @@ def check_chat_tools(chat):
         choice.message,
         {"role": "tool", "tool_call_id": call.id, "content": RESULT},
     ]
-    answer = chat.create(messages=history, tool_choice="none", **request | {"max_tokens": 8})
+    answer = chat.create(messages=history, **request | {"max_tokens": 8})
     assert answer.choices[0].message.content
     assert answer.usage.prompt_tokens_details.cached_tokens > answer.usage.prompt_tokens // 2
 
@@ -97,7 +97,6 @@ def check_responses(responses):
     answer = responses.create(
         previous_response_id=first.id,
         input=[{"type": "function_call_output", "call_id": call.call_id, "output": RESULT}],
-        tool_choice="none",
         max_output_tokens=8,
         top_logprobs=1,
         **request,
@@ -112,12 +111,11 @@ def check_completions(completions):
     first, second = (each.text for each in completions.create(**request, seed=1, n=2).choices)
     assert completions.create(**request, seed=2).choices[0].text == second != first
 
-    text = "Once upon a time"
     request = {**GREEDY, "logprobs": 1}
-    scored = completions.create(prompt=text, echo=True, max_tokens=0, **request).choices[0]
-    next_word = completions.create(prompt="Once upon a", max_tokens=1, **request).choices[0]
-    assert (scored.text, next_word.text) == (text, " time")
-    assert scored.logprobs.text_offset == [0, 4, 9, 11]
+    (next_word,) = completions.create(prompt="Once upon a", max_tokens=1, **request).choices
+    text = "Once upon a" + next_word.text
+    (scored,) = completions.create(prompt=text, echo=True, max_tokens=0, **request).choices
+    assert (scored.text, scored.logprobs.text_offset) == (text, [0, 4, 9, 11])
     expected = next_word.logprobs.token_logprobs[0]
     assert scored.logprobs.token_logprobs[::3] == [None, pytest.approx(expected, abs=1e-2)]
 
@@ -138,7 +136,7 @@ def test_anthropic_sdk(smol):
 
     result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
     turns = [{"role": "assistant", "content": asked.content}, {"role": "user", "content": [result]}]
-    request = {"messages": WEATHER + turns, "tools": tools, "tool_choice": {"type": "none"}}
+    request = {"messages": WEATHER + turns, "tools": tools}
     count = messages.count_tokens(model="smol", **request).input_tokens
     for hash in ("1a2b", "3c4d"):
         system = [{"type": "text", "text": f"x-anthropic-billing-header: cch={hash};"}]

@@ -26,8 +26,6 @@ def part_text(part: Field, *, from_tool: bool = False) -> str:
         return part["text"].text()
     if kind == "refusal":
         return part["refusal"].text()
-    if kind == "tool_reference":
-        return part["tool_name"].text()
     if kind == "search_result":
         return _titled(part, text_of(part["content"], from_tool=from_tool))
     if kind == "document" and part["source"]["type"].value == "text":
@@ -63,11 +61,11 @@ class ChatParts:
         self.messages.append({"role": role, "content": content, **given})
         return self.messages[-1]
 
-    def add_tool(self, source: Field, name: str, description: str, parameters: Json | None) -> None:
+    def add_tool(self, source: Field, name: str, description: str, parameters: Json | None) -> Json:
         schema = parameters or {"type": "object", "properties": {}}
-        self._tools.append(
-            (source, {"name": name, "description": description, "parameters": schema})
-        )
+        tool = {"name": name, "description": description, "parameters": schema}
+        self._tools.append((source, tool))
+        return tool
 
     def keep_tools(self, names: Iterable[str]) -> None:
         wanted = set(names)

@@ -1,5 +1,6 @@
 """Anthropic's /v1/messages."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 
@@ -39,15 +40,16 @@ def read_request(body: Field) -> Generation:
     options.output_format(format, format["schema"])
     _read_thinking(options, body)
     chat = ChatParts(body, options)
+    definitions = _read_tools(chat, body["tools"])
     if system := _BILLING_LINE.sub("", text_of(body["system"])):
         chat.add_message(body["system"], "system", system)
     for message in body["messages"]:
-        _read_message(chat, message)
+        _read_message(chat, message, definitions)
     if not body["messages"].value:
         raise body["messages"].error("must hold at least one message.")
     if chat.messages[-1]["role"] == "assistant" and "tool_calls" not in chat.messages[-1]:
         options.put("prefill", body["messages"], True)
-    _read_tools(chat, options, body)
+    _read_tool_choice(options, body["tool_choice"])
     return chat.generation(body["messages"])
 
 
@@ -60,7 +62,7 @@ def _read_thinking(options: OptionReader, body: Field) -> None:
         options.put("reasoning_effort", thinking, "medium" if wanted else "none")
 
 
-def _read_message(chat: ChatParts, message: Field) -> None:
+def _read_message(chat: ChatParts, message: Field, definitions: dict[str, str]) -> None:
     message.mapping()
     role, content = message["role"].one_of("user", "assistant", "system"), message["content"]
     if not content:
@@ -73,10 +75,8 @@ def _read_message(chat: ChatParts, message: Field) -> None:
         match role, block["type"].text():
             case "user", "tool_result":
                 has_results = True
-                result = text_of(block["content"], from_tool=True)
-                failed = block["is_error"].flag() and "error" not in result[:40].lower()
                 id = block["tool_use_id"].text()
-                chat.add_message(block, "tool", "Error: " * failed + result, tool_call_id=id)
+                chat.add_message(block, "tool", _result_text(block, definitions), tool_call_id=id)
             case "assistant", "tool_use":
                 calls.append(tool_call(block["id"], block["name"].text(), block["input"].mapping()))
             case "assistant", "thinking":
@@ -92,13 +92,39 @@ def _read_message(chat: ChatParts, message: Field) -> None:
         )
 
 
-def _read_tools(chat: ChatParts, options: OptionReader, body: Field) -> None:
-    for tool in body["tools"]:
-        # Other types are defined, or even run, by Anthropic's servers.
-        if tool["type"].text("custom") == "custom":
-            name, schema = tool["name"].text(), tool["input_schema"].mapping()
-            chat.add_tool(tool, name, tool["description"].text(""), schema)
-    if choice := body["tool_choice"]:
+def _result_text(block: Field, definitions: dict[str, str]) -> str:
+    def read(part: Field) -> str:
+        if part["type"].value != "tool_reference":
+            return part_text(part, from_tool=True)
+        name = part["tool_name"].text()
+        return definitions.pop(name, name)  # once is enough
+
+    content = block["content"]
+    text = "\n".join(map(read, content)) if isinstance(content.value, list) else text_of(content)
+    unmarked = block["is_error"].flag() and "error" not in text[:40].lower()
+    return f"Error: {text}" if unmarked else text
+
+
+def _read_tools(chat: ChatParts, tools: Field) -> dict[str, str]:
+    """Returns the definitions of deferred tools, by name.
+
+    They are shown where a tool's result refers to them, so that the prompt's start stays cached.
+    """
+    # Tools of other types are defined, or even run, by Anthropic's servers.
+    own = [tool for tool in tools if tool["type"].text("custom") == "custom"]
+    unfindable = any(tool["type"].text("").startswith("tool_search") for tool in tools)
+    definitions = {}
+    for tool in own:
+        name, schema = tool["name"].text(), tool["input_schema"].mapping()
+        function = chat.add_tool(tool, name, tool["description"].text(""), schema)
+        if tool["defer_loading"].flag() and not unfindable:
+            definitions[name] = json.dumps(function, ensure_ascii=False)
+            function["defer_loading"] = True
+    return definitions
+
+
+def _read_tool_choice(options: OptionReader, choice: Field) -> None:
+    if choice:
         kind = choice["type"].one_of("auto", "any", "tool", "none")
         named = {"name": choice["name"].text()} if kind == "tool" else None
         options.put("tool_choice", choice, named or ("required" if kind == "any" else kind))
