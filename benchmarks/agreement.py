@@ -4,7 +4,7 @@
     agreement.py r1.gguf [--gpu-experts N]
 
 llama.cpp runs on the CPU. Most of such a model's logits come from the embedding, so a control
-shows how large a fault in attention would look: it is Windlass with positions ignored.
+shows how large a fault in attention would look: it is Windlass on the CPU, ignoring positions.
 """
 
 import argparse
@@ -25,7 +25,8 @@ from engine.runtime.step import Span
 STEPS = (12, 70, 4, *[1] * 10)
 EDGES = np.cumsum((0, *STEPS)).tolist()
 SPANS = [range(start, stop) for start, stop in pairwise(EDGES)]
-TOLERANCE = 0.03
+# The two engines round activations differently, which alone gives 0.5 to 0.65 of the control.
+SHARE_OF_CONTROL = 0.8
 
 
 def windlass(decoder: Decoder, threads: int, gpu_experts: int | None) -> np.ndarray:
@@ -55,19 +56,19 @@ def main() -> None:
     parser.add_argument("gguf")
     parser.add_argument("--threads", type=int, default=8)
     parser.add_argument("--gpu-experts", type=int, help="use the GPU, with N experts of each layer")
-    parser.add_argument("--control", action="store_true", help="run the control too, on the CPU")
     args = parser.parse_args()
 
     decoder = build_decoder(open_checkpoint(args.gguf))
     ours = windlass(decoder, args.threads, args.gpu_experts)
     theirs = llama_cpp(args.gguf, args.threads)
     difference = report("Windlass", ours, theirs)
-    if args.control:
-        still = Rotary((0.0,) * len(decoder.rotary.frequencies))
-        report("Control", windlass(replace(decoder, rotary=still), args.threads, None), theirs)
+    still = Rotary((0.0,) * len(decoder.rotary.frequencies))
+    control = report(
+        "Control", windlass(replace(decoder, rotary=still), args.threads, None), theirs
+    )
     if ours.argmax(axis=1).tolist() != EDGES[1:]:
         raise SystemExit("Windlass left the walk.")
-    if not difference < TOLERANCE:
+    if not difference < SHARE_OF_CONTROL * control:
         raise SystemExit("The logits differ by more than rounding explains.")
     print("Windlass follows the walk, and agrees with llama.cpp.")
 
