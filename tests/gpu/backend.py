@@ -29,10 +29,15 @@ def interpreter_tuning():
         down_lanes=64,
         down_rows_per_thread=256,
         dense_gemm=replace(usual.dense_gemm, tokens=64, rows=128, lanes=8),
-        expert_gemm=replace(usual.expert_gemm, tokens=16, rows=256, lanes=8),
+        expert_gemms=(replace(usual.expert_gemms[0], tokens=16, rows=256, lanes=8),),
         router_gemm=replace(usual.router_gemm, tokens=64, rows=128, lanes=8),
         portable_gemm=replace(usual.portable_gemm, tokens=64, rows=128, lanes=8),
-        attention_splits=2,
+        decode=replace(usual.decode, splits=2),
+        prefill=replace(usual.prefill, splits=2, split_keys=150),
+        absorb_gemm=replace(usual.absorb_gemm, rows=256),
+        latent_decode=replace(usual.latent_decode, keys=64, splits=2),
+        latent_values_gemm=replace(usual.latent_values_gemm, rows=128),
+        expanded_tokens=128,
         merged_columns=512,
     )
 

@@ -4,17 +4,28 @@ from dataclasses import dataclass, field
 
 import torch
 
-from engine.formats import FORMATS, codebook
-from engine.kernels.gpu import attention, dense, experts, mailbox, peers, rounds, routing, rows
-from engine.kernels.gpu.decoders import row_type
+from engine.formats import FORMATS
+from engine.kernels.gpu import (
+    attention,
+    dense,
+    experts,
+    latent_attention,
+    mailbox,
+    peers,
+    rounds,
+    routing,
+    rows,
+)
+from engine.kernels.gpu.decoders import lookup_table, row_type
 from engine.kernels.gpu.launch import Alias, launch
 from engine.kernels.gpu.memory import Workspace, round_up
 from engine.kernels.gpu.workspace import Widths
-from engine.kernels.ops import PAGE_TOKENS, Batch, Gating, Heads, Routing
+from engine.kernels.ops import PAGE_TOKENS, Batch, Gating, Heads, LatentHeads, Routing, pages_for
 
 MODELS = {
     "qwen3-30b": Widths(2048, 32, 4, 128, 6144, 128, 8, 768),
     "granite": Widths(1024, 16, 8, 64, 1536, 32, 8, 512),
+    "r1": Widths(7168, 128, 1, 128, 2048, 256, 8, 2048),
     "widest": Widths(7168, 16, 2, 256, 18432, 384, 8, 2048),
 }
 POOL_BYTES = 1 << 30
@@ -40,8 +51,13 @@ class Catalogue:
         out = torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
         if self.device == "meta":
             return out
-        # Bytes below 0x3C are small, finite floats in every format.
-        return out.uniform_(-1, 1) if out.is_floating_point() else out.random_(0, 0x3C)
+        # With two bits of the odd bytes cleared, floats are small and finite.
+        if out.is_floating_point():
+            return out.uniform_(-1, 1)
+        if dtype != "uint8":
+            return out.random_(0, 0x3C)
+        out.random_(0, 256).view(-1)[1::2] &= 0xB7
+        return out
 
     def _take(self, size):
         if self._taken + size > POOL_BYTES:
@@ -55,17 +71,17 @@ class Catalogue:
     def _matrix(self, name, outputs, inputs):
         format = FORMATS[name]
         data = self._take(format.size(outputs * inputs))
-        book = self.workspace.array(name, (max(1, len(codebook(format))),), "int32")
+        book = self.workspace.array(name, lookup_table(format).shape, "int32")
         return dense.Matrix(data, book, row_type(format, inputs), outputs)
 
-    def linear(self, tuning, tokens, inputs, *parts):
+    def linear(self, tuning, tokens, inputs, *parts, dtype="float32"):
         weights = [self._matrix(name, outputs, inputs) for name, outputs in parts]
         width = sum(outputs for _, outputs in parts)
         x, out = (
             self.workspace.operand("x", tokens, inputs),
-            self.workspace.buffer("y", tokens, width),
+            self.workspace.buffer("y", tokens, width, dtype),
         )
-        started = dense.linear(tuning, x, weights, out, None, 1.0, len(parts) == 1)
+        started = dense.linear(tuning, x, weights, out, None, 1.0, dtype == "float32")
         return Work([started], sum(len(each.data) for each in weights), 2 * tokens * inputs * width)
 
     def _routing(self, w, tokens):
@@ -76,7 +92,7 @@ class Catalogue:
         kv = w.kv_heads * w.head_size
         values = "Q6_K" if format == "Q4_K" else format
         parts = (format, w.heads * w.head_size), (format, kv), (values, kv)
-        return self.linear(tuning, tokens, w.hidden, *parts)
+        return self.linear(tuning, tokens, w.hidden, *parts, dtype="narrow")
 
     def output(self, tuning, w, tokens, format):
         return self.linear(tuning, tokens, w.heads * w.head_size, (format, w.hidden))
@@ -113,23 +129,49 @@ class Catalogue:
             started, min(pairs, w.experts) * 3 * each, 6 * pairs * w.hidden * w.expert_inner
         )
 
-    def attention(self, tuning, w, tokens, length):
+    def _batch(self, tokens, length, rotated):
         """`length` counts the step's own tokens."""
-        pages, width = -(-length // PAGE_TOKENS), w.heads * w.head_size
-        kv = self._take(pages * PAGE_TOKENS * 4 * w.kv_heads * w.head_size)
-        norm = self.workspace.array("norm", (w.head_size,), "float32")
-        heads = Heads(w.heads, w.kv_heads, w.head_size, 0.1, False, norm, norm, 1e-6)
-        batch = Batch(
+        return Batch(
             self._integers(torch.arange(length - tokens, length)),
             self._integers([0] * tokens),
-            self._integers(torch.arange(pages)[None]),
-            self.workspace.buffer("rotation", tokens, w.head_size),
+            self._integers(torch.arange(pages_for(length))[None]),
+            self.workspace.buffer("rotation", tokens, rotated),
             [range(tokens)],
+            [length],
         )
-        qkv = self.workspace.buffer("qkv", tokens, width + 2 * w.kv_heads * w.head_size)
-        out, halves = self.workspace.operand("attended", tokens, width), kv.view(torch.float16)
-        started = attention.attend(tuning, self.workspace, qkv, heads, halves, batch, out)
-        return Work(started, len(kv), 4 * tokens * (length - tokens // 2) * width)
+
+    def _kv(self, length, width):
+        return self._take(pages_for(length) * PAGE_TOKENS * 2 * width).view(torch.float16)
+
+    def attention(self, tuning, w, tokens, length):
+        width, kv = w.heads * w.head_size, self._kv(length, 2 * w.kv_heads * w.head_size)
+        norm = self.workspace.array("norm", (w.head_size,), "float32")
+        heads = Heads(w.heads, w.kv_heads, w.head_size, 0.1, False, norm, norm, 1e-6)
+        qkv = self.workspace.buffer("qkv", tokens, width + 2 * w.kv_heads * w.head_size, "narrow")
+        out = self.workspace.operand("attended", tokens, width)
+        batch = self._batch(tokens, length, w.head_size)
+        started = attention.attend(tuning, self.workspace, qkv, heads, kv, batch, out)
+        return Work(started, kv.nbytes, 4 * tokens * (length - tokens // 2) * width)
+
+    def latent_attention(self, tuning, w, tokens, length, format="Q8_0"):
+        """With DeepSeek's sizes of head."""
+        keys, values = (
+            self._matrix(format, w.heads * 512, 128),
+            self._matrix(format, w.heads * 128, 512),
+        )
+        norm, kv = self.workspace.array("norm", (512,), "float32"), self._kv(length, 576)
+        heads = LatentHeads(w.heads, 128, 64, 128, 512, 0.1, True, norm, 1e-6, keys, values)
+        queries = self.workspace.buffer("queries", tokens, w.heads * 192, "narrow")
+        latents = self.workspace.buffer("latents", tokens, 1536 + 576, "narrow")
+        out, batch = (
+            self.workspace.operand("attended", tokens, w.heads * 128),
+            self._batch(tokens, length, 64),
+        )
+        started = latent_attention.attend(
+            tuning, self.workspace, queries, latents, heads, kv, batch, out
+        )
+        operations = 2 * w.heads * (tokens * (length - tokens // 2) * 320 + length * 512 * 256)
+        return Work(started, kv.nbytes + 2 * len(keys.data), operations)
 
     def rows(self, tuning, w, tokens, _):
         hidden, logits = (self.workspace.buffer("y", tokens, n) for n in (w.hidden, w.experts))

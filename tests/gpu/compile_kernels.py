@@ -36,6 +36,7 @@ def short_form(formats):
         yield op, "qwen3-30b", tokens, next(formats)
     for op, detail in FORMATLESS.items():
         yield op, "widest", 512, detail
+    yield "latent_attention", "r1", 512, 4096
     yield "attention", "widest", 1, FORMATLESS["attention"]
     yield "all_reduce", "qwen3-30b", 1, 2
 
@@ -44,6 +45,7 @@ def full_form():
     for tokens in 1, 4, 512:
         for op, format in itertools.product(PRODUCTS, FORMATS):
             yield op, "qwen3-30b", tokens, format
+        yield "latent_attention", "r1", tokens, 4096
         for model in MODELS:
             yield from ((op, model, tokens, "Q4_K") for op in PRODUCTS)
             yield from ((op, model, tokens, detail) for op, detail in FORMATLESS.items())

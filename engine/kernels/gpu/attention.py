@@ -1,205 +1,272 @@
-"""Attention over pages: split-KV decoding in small steps, flash attention in large ones.
+"""Attention over pages: split-KV decoding for short spans, flash attention for long ones.
 
 KV is float16 [pages, key heads then value heads, PAGE_TOKENS, size].
 """
 
-import math
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from engine.kernels import ops
 from engine.kernels.gpu.launch import Launch, launch
 from engine.kernels.gpu.memory import Workspace
 from engine.kernels.gpu.operands import Operand, store_operand, to_half
-from engine.kernels.gpu.tiles import Tuning, ceil_div, power_of_two
+from engine.kernels.gpu.ptx import await_inputs, prefetch
+from engine.kernels.gpu.softmax import (
+    BATCH,
+    PAGE,
+    base_two,
+    batch_arguments,
+    empty_softmax,
+    finish,
+    fold,
+    load_rows,
+    rotated_rows,
+    runs,
+    split_shares,
+    store_rows,
+)
+from engine.kernels.gpu.tiles import Flash, Tuning, ceil_div
+from engine.kernels.gpu.workspace import split_arrays
 from engine.kernels.ops import SMALL_STEP, Batch, Heads
 
-PAGE = tl.constexpr(ops.PAGE_TOKENS)
-_HEADS_AT_ONCE = tl.constexpr(8)
-# These are slices of any length from anywhere in a buffer.
-_BATCH = ["index", "sequence", "table", "table_width"]
+_SHORT = tl.constexpr(SMALL_STEP)
+_STORED_TOKENS = tl.constexpr(16)
+
+
+@dataclass(frozen=True)
+class Shape:
+    queries: int
+    kv: int
+    size: int
+    pairs: int
+    interleaved: bool
+
+
+class Projected(NamedTuple):
+    """The step's [queries | keys | values], and what prepares them."""
+
+    qkv: torch.Tensor
+    rotation: torch.Tensor
+    query_norm: torch.Tensor | None
+    key_norm: torch.Tensor | None
+    eps: float
+
+
+class Splits(NamedTuple):
+    """For each token of a launch, each split of its keys, and each head."""
+
+    means: torch.Tensor
+    weights: torch.Tensor
 
 
 @triton.jit
 def _place(
-    kv: tl.tensor, pages: tl.tensor, index: tl.tensor, KV: tl.constexpr, SIZE: tl.constexpr
+    kv: tl.tensor, page: tl.tensor, head: tl.tensor, index: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
-    """Where the first head's key lies for this index of a sequence."""
-    page = tl.load(pages + index // PAGE).to(tl.int64)
-    return kv + (page * (2 * KV * PAGE) + index % PAGE.value) * SIZE
+    """Where a head's key lies for this index of a sequence."""
+    return kv + ((page.to(tl.int64) * (2 * S.kv) + head) * PAGE + index % PAGE.value) * S.size
 
 
-@triton.jit(do_not_specialize=["rotation", *_BATCH])
-def rotate_and_store_kernel(
-    qkv: tl.tensor,
-    rotation: tl.tensor,
-    query_norm: tl.tensor,
-    key_norm: tl.tensor,
-    eps: tl.tensor,
-    queries: tl.tensor,
-    kv: tl.tensor,
-    index: tl.tensor,
-    sequence: tl.tensor,
-    table: tl.tensor,
-    table_width: tl.tensor,
-    HEADS: tl.constexpr,
-    KV: tl.constexpr,
-    SIZE: tl.constexpr,
-    PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+@triton.jit
+def _start(x: Projected, token: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return x.qkv + (token.to(tl.int64) * (S.queries + 2 * S.kv) + head) * S.size
+
+
+@triton.jit
+def _prepared(
+    x: Projected, token: tl.tensor, head: tl.tensor, norm: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    starts, angles = _start(x, token, head, S), x.rotation + token * (2 * S.pairs)
+    return to_half(rotated_rows(starts, angles, norm, x.eps, S.size, S.pairs, S.interleaved))
+
+
+@triton.jit
+def _store(
+    x: Projected,
+    token: tl.tensor,
+    head: tl.tensor,
+    places: tl.tensor,
+    wanted: tl.tensor,
+    S: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0)
-    pages = table + tl.load(sequence + token) * table_width
-    place = _place(kv, pages, tl.load(index + token), KV, SIZE)
-    head = tl.program_id(1) * _HEADS_AT_ONCE + tl.arange(0, _HEADS_AT_ONCE)[:, None]
-    column = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
-    if INTERLEAVED:
-        leads, pair, partner = column % 2 == 0, column // 2, column ^ 1
-    else:
-        leads, pair = column < PAIRS, column % PAIRS
-        partner = tl.where(leads, column + PAIRS, pair)
-    inside = (head < HEADS + 2 * KV) & (column < SIZE)
-    turned = (head < HEADS + KV) & (column < 2 * PAIRS)
-    start = qkv + (token * (HEADS + 2 * KV) + head) * SIZE
-    x, other = tl.load(start + column, inside, 0.0), tl.load(start + partner, turned, 0.0)
-    angle = rotation + token * 2 * PAIRS + pair
-    cosine, sine = tl.load(angle, column < 2 * PAIRS), tl.load(angle + PAIRS, column < 2 * PAIRS)
-    if query_norm is not None:
-        inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
-        weights = tl.where(head < HEADS, query_norm, key_norm)
-        x = tl.where(head < HEADS + KV, x * inverse * tl.load(weights + column, inside, 0.0), x)
-        other *= inverse * tl.load(weights + partner, turned, 0.0)
-    x = to_half(tl.where(turned, x * cosine + tl.where(leads, -other, other) * sine, x))
-    tl.store(queries + (token * HEADS + head) * SIZE + column, x, inside & (head < HEADS))
-    tl.store(place + (head - HEADS) * PAGE * SIZE + column, x, inside & (head >= HEADS))
+    keys = _prepared(x, token, S.queries + head, x.key_norm, S)
+    values = load_rows(_start(x, token, S.queries + S.kv + head, S), None, S.size)
+    store_rows(places, keys, wanted, S.size)
+    store_rows(places + S.kv * PAGE * S.size, to_half(values), wanted, S.size)
 
 
 @triton.jit
 def _attend(
+    state: tl.tuple,
     query: tl.tensor,
     limits: tl.tensor,
-    kv: tl.tensor,
-    pages: tl.tensor,
-    kv_head: tl.tensor,
+    source: tl.tuple,
     blocks: tl.tuple,
     scale: tl.tensor,
-    KV: tl.constexpr,
-    SIZE: tl.constexpr,
+    S: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tuple:
-    """Attend to blocks of KEYS keys, each query up to its limit, which is in or past the first.
+    """Fold in blocks of keys, each query up to its limit, or all of them if `limits` is None.
 
-    `blocks` is (first index, last index, stride). Returns the means and their log2 weights.
+    `source` is (KV, the sequence's pages, the head). `blocks` is (first index, last index, stride).
     """
+    kv, pages, head = source
     first, last, stride = blocks
-    key, column = tl.arange(0, KEYS), tl.arange(0, query.shape[1])[None, :]
-    within = (kv_head * PAGE + key[:, None]) * SIZE + column
-    peak = tl.full((query.shape[0],), -float("inf"), tl.float32)
-    weight, total = tl.zeros_like(peak), tl.zeros(query.shape, tl.float32)
+    key = tl.arange(0, KEYS)
+    page = tl.load(pages + first // PAGE, first <= last, 0)
     for start in range(first, last + 1, stride):
-        at = _place(kv, pages, start, KV, SIZE) + within
-        written = (start + key[:, None] <= last) & (column < SIZE)
-        keys, values = tl.load(at, written, 0.0), tl.load(at + KV * PAGE * SIZE, written, 0.0)
-        scores = tl.dot(query, keys.T) * scale
-        scores = tl.where(start + key[None, :] <= limits[:, None], scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        shares, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        weight, peak = weight * fade + tl.sum(shares, 1), new_peak
-        total = tl.dot(shares.to(tl.float16), values, total * fade[:, None])
-    return total / weight[:, None], peak + tl.log2(weight)
+        at = _place(kv, page, head, start, S) + key * S.size
+        # A step ahead, so that the keys' loads can be pipelined.
+        page = tl.load(pages + (start + stride) // PAGE, start + stride <= last, 0)
+        written = None if limits is None else start + key <= last
+        scores = tl.dot(query, load_rows(at, written, S.size).T)
+        values = load_rows(at + S.kv * PAGE * S.size, written, S.size)
+        if limits is not None:
+            scores = tl.where(start + key[None, :] <= limits[:, None], scores, -float("inf"))
+        state = fold(state, scores, scale, values)
+    return state
 
 
-@triton.jit(do_not_specialize=["start", "stop", *_BATCH])
-def prefill_kernel(
-    queries: tl.tensor,
+@triton.jit(do_not_specialize=["start", "stop", *BATCH])
+def store_kv_kernel(
+    x: Projected,
     kv: tl.tensor,
     index: tl.tensor,
     sequence: tl.tensor,
     table: tl.tensor,
     table_width: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    head = tl.program_id(0)
+    token = start + tl.program_id(1) * _STORED_TOKENS + tl.arange(0, _STORED_TOKENS)
+    rows = tl.minimum(token, stop - 1)
+    own = tl.load(index + rows)
+    page = tl.load(table + tl.load(sequence + rows) * table_width + own // PAGE)
+    _store(x, rows, head, _place(kv, page, head, own, S), token < stop, S)
+
+
+@triton.jit(do_not_specialize=["start", "stop", *BATCH])
+def prefill_kernel(
+    x: Projected,
+    kv: tl.tensor,
+    index: tl.tensor,
+    sequence: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    parts: Splits,
     out: Operand,
     start: tl.tensor,
     stop: tl.tensor,
     scale: tl.tensor,
-    HEADS: tl.constexpr,
-    KV: tl.constexpr,
-    SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
-    TOKENS: tl.constexpr,
+    S: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
+    """One head for a tile of a span's tokens. With several splits, it fills `parts`."""
+    head, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
     # The last tokens have the most keys, so they start first.
-    head, first = tl.program_id(0), start + (tl.num_programs(1) - 1 - tl.program_id(1)) * TOKENS
-    token, column = first + tl.arange(0, TOKENS), tl.arange(0, triton.next_power_of_2(SIZE))
-    rows = tl.minimum(token, stop - 1)
-    at = queries + (rows[:, None] * HEADS + head) * SIZE + column[None, :]
-    query, limits = tl.load(at, column[None, :] < SIZE, 0.0), tl.load(index + rows)
-    pages, kv_head = table + tl.load(sequence + first) * table_width, head // (HEADS // KV)
-    blocks = 0, tl.max(limits), KEYS
-    means, _ = _attend(query, limits, kv, pages, kv_head, blocks, scale, KV, SIZE, KEYS)
-    store_operand(out, means, token, token < stop, head * SIZE, (head + 1) * SIZE, HEADS * SIZE)
+    first = start + (tl.num_programs(1) - 1 - tl.program_id(1)) * TILE.queries
+    token = first + tl.arange(0, TILE.queries)
+    rows, least = tl.minimum(token, stop - 1), tl.load(index + first)
+    query = _prepared(x, rows, head, x.query_norm, S)
+    source = kv, table + tl.load(sequence + first) * table_width, head // (S.queries // S.kv)
+    begin, stride = split * TILE.keys, splits * TILE.keys
+    # The first of this split's blocks that is not whole for every token.
+    edge = begin + (least + stride - TILE.keys - begin) // stride * stride
+    state = empty_softmax(TILE.queries, S.size)
+    state = _attend(state, query, None, source, (begin, edge - 1, stride), scale, S, TILE.keys)
+    blocks = edge, least + tl.minimum(TILE.queries, stop - first) - 1, stride
+    state = _attend(state, query, least + rows - first, source, blocks, scale, S, TILE.keys)
+    means, weights = finish(state)
+    if splits == 1:
+        column = head * S.size
+        store_operand(out, means, token, token < stop, column, column + S.size, S.queries * S.size)
+    else:
+        at = ((token - start) * splits + split) * S.queries + head
+        store_rows(parts.means + at * S.size, means, token < stop, S.size)
+        tl.store(parts.weights + at, weights, token < stop)
 
 
-@triton.jit(do_not_specialize=_BATCH)
+@triton.jit(do_not_specialize=["start", *BATCH])
 def decode_kernel(
-    queries: tl.tensor,
+    x: Projected,
     kv: tl.tensor,
     index: tl.tensor,
     sequence: tl.tensor,
     table: tl.tensor,
     table_width: tl.tensor,
-    split_means: tl.tensor,
-    split_weights: tl.tensor,
+    parts: Splits,
+    start: tl.tensor,
     scale: tl.tensor,
-    HEADS: tl.constexpr,
-    KV: tl.constexpr,
-    SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    S: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """One token's queries of one KV head, over every SPLITS-th block of keys."""
-    kv_head, split, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    last, pages = tl.load(index + token), table + tl.load(sequence + token) * table_width
-    if split * KEYS <= last:
-        SHARING: tl.constexpr = HEADS // KV
+    """One token's queries of one KV head, over one split of the keys.
+
+    It first stores whichever of those keys are new. Programs of other tokens may store the same.
+    """
+    kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    token, begin = start + tl.program_id(2), split * TILE.keys
+    last, own_sequence = tl.load(index + token), tl.load(sequence + token)
+    pages = table + own_sequence * table_width
+    if begin <= last:
+        block = _place(kv, tl.load(pages + begin // PAGE), kv_head, begin, S)
+        prefetch(block, TILE.keys * S.size * 2)
+        prefetch(block + S.kv * PAGE * S.size, TILE.keys * S.size * 2)
+        recent = tl.maximum(token - tl.arange(0, _SHORT), 0)
+        indices = tl.load(index + recent)
+        new = (tl.load(sequence + recent) == own_sequence) & (
+            indices // TILE.keys % splits == split
+        )
+        places = _place(kv, tl.load(pages + indices // PAGE, new, 0), kv_head, indices, S)
+        await_inputs()
+        SHARING: tl.constexpr = S.queries // S.kv
         member = tl.arange(0, max(16, triton.next_power_of_2(SHARING)))
-        head, column = kv_head * SHARING + member, tl.arange(0, triton.next_power_of_2(SIZE))
-        mask = (member < SHARING)[:, None] & (column < SIZE)[None, :]
-        query = tl.load(queries + (token * HEADS + head)[:, None] * SIZE + column, mask, 0.0)
-        limits, blocks = last + tl.zeros_like(member), (split * KEYS, last, SPLITS * KEYS)
-        means, weights = _attend(query, limits, kv, pages, kv_head, blocks, scale, KV, SIZE, KEYS)
-        at = (token * SPLITS + split) * HEADS + head
-        tl.store(split_means + at[:, None] * SIZE + column, means, mask)
-        tl.store(split_weights + at, weights, member < SHARING)
+        head = kv_head * SHARING + tl.minimum(member, SHARING - 1)
+        query = _prepared(x, token + 0 * member, head, x.query_norm, S)
+        _store(x, recent, kv_head, places, new, S)
+        tl.debug_barrier()
+        state, blocks = empty_softmax(query.shape[0], S.size), (begin, last, splits * TILE.keys)
+        source = kv, pages, kv_head
+        state = _attend(state, query, last + 0 * member, source, blocks, scale, S, TILE.keys)
+        means, weights = finish(state)
+        at = (tl.program_id(2) * splits + split) * S.queries + head
+        store_rows(parts.means + at * S.size, means, member < SHARING, S.size)
+        tl.store(parts.weights + at, weights, member < SHARING)
 
 
-@triton.jit(do_not_specialize=["index"])
+@triton.jit(do_not_specialize=["index", "start", "splits", "keys"])
 def merge_kernel(
     index: tl.tensor,
-    split_means: tl.tensor,
-    split_weights: tl.tensor,
+    parts: Splits,
     out: Operand,
-    HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    start: tl.tensor,
+    splits: tl.tensor,
+    keys: tl.tensor,
+    S: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    token, first = tl.program_id(1), tl.program_id(0) * COLUMNS
-    column = first + tl.arange(0, COLUMNS)[None, :]
-    split = tl.arange(0, SPLITS)[:, None]
-    # Loading the idle splits too, and dropping them after, saves waiting for the length.
-    at = (token * SPLITS + split) * HEADS
-    weights = tl.load(split_weights + at + column // SIZE, column < HEADS * SIZE, 0.0)
-    means = tl.load(split_means + at * SIZE + column, column < HEADS * SIZE, 0.0)
-    used = split * KEYS <= tl.load(index + token)
-    weights, means = tl.where(used, weights, -float("inf")), tl.where(used, means, 0.0)
-    shares = tl.exp2(weights - tl.max(weights, 0, keep_dims=True))
-    merged = tl.sum(shares * means, 0, keep_dims=True) / tl.sum(shares, 0, keep_dims=True)
+    WIDTH: tl.constexpr = S.queries * S.size
+    token, first = start + tl.program_id(1), tl.program_id(0) * COLUMNS
+    column, split = first + tl.arange(0, COLUMNS)[None, :], tl.arange(0, MOST_SPLITS)[:, None]
+    used = (split < splits) & (split * keys <= tl.load(index + token))
+    head = (
+        first // S.size
+        if tl.constexpr(S.size) % COLUMNS == 0
+        else tl.minimum(column, WIDTH - 1) // S.size
+    )
+    await_inputs()
+    at = (tl.program_id(1) * splits + split) * S.queries
+    weights = tl.load(parts.weights + at + head, used, 0.0)
+    means = tl.load(parts.means + at * S.size + column, used & (column < WIDTH), 0.0)
+    merged = tl.sum(split_shares(weights, used, 0) * means, 0, keep_dims=True)
     row = token + tl.arange(0, 1)
-    store_operand(out, merged, row, row >= 0, first, HEADS * SIZE, HEADS * SIZE)
+    store_operand(out, merged, row, row >= 0, first, WIDTH, WIDTH)
 
 
 def attend(
@@ -212,55 +279,54 @@ def attend(
     out: Operand,
 ) -> list[Launch]:
     tokens, width = len(qkv), heads.queries * heads.size
-    queries = workspace.buffer("gpu.queries", tokens, width, "float16")
-    pages = kv, batch.index, batch.sequence, batch.page_table, batch.page_table.shape[1]
-    shape: dict[str, Any] = {"HEADS": heads.queries, "KV": heads.kv, "SIZE": heads.size}
-    store = launch(
-        rotate_and_store_kernel,
-        (tokens, ceil_div(heads.queries + 2 * heads.kv, _HEADS_AT_ONCE.value)),
-        *(qkv, batch.rotation, heads.query_norm, heads.key_norm, float(heads.eps), queries, *pages),
-        **shape,
-        PAIRS=batch.rotation.shape[1] // 2,
-        INTERLEAVED=heads.interleaved,
-    )
-    scale, stages = heads.scale * math.log2(math.e), tuning.attention_stages
-    # Wide heads take half a page at a time, to fit in a GeForce's shared memory.
-    keys = ops.PAGE_TOKENS // (2 if heads.size > 128 else 1)
-    if tokens > SMALL_STEP:
-        return [store] + [
-            launch(
-                prefill_kernel,
-                (heads.queries, ceil_div(len(span), tuning.prefill_tokens)),
-                *(queries, *pages, out, span.start, span.stop, scale),
-                **shape,
-                KEYS=keys,
-                TOKENS=tuning.prefill_tokens,
-                warps=tuning.prefill_warps * (2 if heads.size > 128 else 1),
-                stages=stages,
-            )
-            for span in batch.spans
+    pairs = batch.rotation.shape[1] // 2
+    shape = Shape(heads.queries, heads.kv, heads.size, pairs, heads.interleaved)
+    x = Projected(qkv, batch.rotation, heads.query_norm, heads.key_norm, float(heads.eps))
+    inputs, scale = (x, kv, *batch_arguments(batch)), base_two(heads.scale)
+    small = tokens <= SMALL_STEP
+    take = workspace.array if small else workspace.scratch
+    parts = Splits(*(take(*each) for each in split_arrays(heads.queries, heads.size, small)))
+    rows = len(parts.means)
+    short, long = tuning.decode.fitting(heads.size), tuning.prefill.fitting(heads.size)
+
+    def merge(run: range, splits: int, tile: Flash) -> Launch:
+        return launch(
+            merge_kernel,
+            (ceil_div(width, tuning.merged_columns), len(run)),
+            *(batch.index, parts, out, run.start, splits, tile.keys),
+            S=shape,
+            MOST_SPLITS=max(short.splits, long.splits),
+            COLUMNS=tuning.merged_columns,
+            early=True,
+        )
+
+    def decode(run: range) -> list[Launch]:
+        splits = min(short.splits, rows // max(1, len(run)))
+        grid, arguments = (heads.kv, splits, len(run)), (*inputs, parts, run.start, scale)
+        first = launch(decode_kernel, grid, *arguments, S=shape, **short.options, early=True)
+        return [first, merge(run, splits, short)]
+
+    def prefill(span: range, length: int) -> list[Launch]:
+        tiles, ends = ceil_div(len(span), long.queries), (span.start, span.stop)
+        # A few tokens after a long history would leave most of the GPU idle.
+        splits = max(1, min(long.splits, rows // (tiles * long.queries), length // long.split_keys))
+        stores = heads.kv, ceil_div(len(span), _STORED_TOKENS.value)
+        grid, arguments = (heads.queries, tiles, splits), (*inputs, parts, out, *ends, scale)
+        return [
+            launch(store_kv_kernel, stores, *inputs, *ends, S=shape),
+            launch(prefill_kernel, grid, *arguments, S=shape, **long.options),
+            *([merge(span, splits, long)] if splits > 1 else []),
         ]
-    splits = power_of_two(tuning.attention_splits)
-    means = workspace.small_buffer("gpu.split_means", tokens, splits * width)
-    weights = workspace.small_buffer("gpu.split_weights", tokens, splits * heads.queries)
-    decode = launch(
-        decode_kernel,
-        (heads.kv, splits, tokens),
-        *(queries, *pages, means, weights, scale),
-        **shape,
-        KEYS=keys,
-        SPLITS=splits,
-        warps=tuning.decode_warps,
-        stages=stages,
-    )
-    merge = launch(
-        merge_kernel,
-        (ceil_div(width, tuning.merged_columns), tokens),
-        *(batch.index, means, weights, out),
-        HEADS=heads.queries,
-        SIZE=heads.size,
-        KEYS=keys,
-        SPLITS=splits,
-        COLUMNS=tuning.merged_columns,
-    )
-    return [store, decode, merge]
+
+    if small:
+        return decode(range(tokens))
+    launches, brief = [], []
+    for span, length in zip(batch.spans, batch.lengths, strict=True):
+        if len(span) > SMALL_STEP:
+            launches += prefill(span, length)
+        else:
+            brief.append(span)
+    # An empty run only compiles the kernels, so that any large step warms up all of them.
+    for run in runs(brief, rows // 16) or [range(0)]:
+        launches += decode(run)
+    return launches

@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from engine.formats import Format, codebook
+from engine.formats import Format
 from engine.kernels.cpu import CpuOps
 from engine.kernels.exchange import Exchange
 from engine.kernels.gpu import attention, dense, experts, latent_attention, waits
 from engine.kernels.gpu import rows as row_ops
-from engine.kernels.gpu.decoders import row_type
+from engine.kernels.gpu.decoders import lookup_table, row_type
 from engine.kernels.gpu.dense import Matrix
 from engine.kernels.gpu.driver import Driver
 from engine.kernels.gpu.experts import SlotLayout, Slots
 from engine.kernels.gpu.hand_off import time_hand_offs
 from engine.kernels.gpu.mailbox import Mailbox
 from engine.kernels.gpu.memory import Arena, Workspace, round_up
-from engine.kernels.gpu.operands import Operand
+from engine.kernels.gpu.operands import Operand, float_rows
 from engine.kernels.gpu.peers import Peers
 from engine.kernels.gpu.pinned import PinnedMemory, pinning_budget
 from engine.kernels.gpu.rounds import Spins
@@ -168,8 +168,7 @@ class GpuOps:
 
     def _codebook(self, format: Format) -> torch.Tensor:
         if format not in self._codebooks:
-            words = codebook(format) if format.codebook_of else np.zeros(1, np.int32)
-            self._codebooks[format] = self._place(words)
+            self._codebooks[format] = self._place(lookup_table(format))
         return self._codebooks[format]
 
     def _mailbox(self, hidden: int, top_k: int) -> Mailbox:
@@ -259,7 +258,7 @@ class GpuOps:
         trace, slots, mailbox = self._trace, bank.slots, bank.mailbox
         if mailbox:
             trace.add(
-                mailbox.post(x.floats, routing, slots.table, bank.host_layer, trace.allowance)
+                mailbox.post(float_rows(x), routing, slots.table, bank.host_layer, trace.allowance)
             )
         if len(slots.data):
             trace.add(*experts.mix(self.tuning, self._workspace, x, slots, routing, scale, out))

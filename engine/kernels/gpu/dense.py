@@ -9,7 +9,7 @@ import triton.language as tl
 
 from engine.kernels.gpu.decoders import RowType
 from engine.kernels.gpu.launch import Launch, launch
-from engine.kernels.gpu.operands import Operand, store_operand
+from engine.kernels.gpu.operands import Operand, float_rows, store_operand, to_half
 from engine.kernels.gpu.products import product
 from engine.kernels.gpu.tiles import Tuning, ceil_div
 
@@ -54,7 +54,7 @@ def _share(tokens: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     return first + tl.arange(0, TILE.tokens), tl.program_id(0) // token_tiles
 
 
-@triton.jit(do_not_specialize=["tokens", "accumulate"])
+@triton.jit(do_not_specialize=["tokens"])
 def linear_kernel(
     x: Operand,
     matrices: tl.tuple,
@@ -64,7 +64,7 @@ def linear_kernel(
     tokens: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
-    accumulate: tl.tensor,
+    ACCUMULATE: tl.constexpr,
     PARTS: tl.constexpr,
     TYPES: tl.constexpr,
     TILE: tl.constexpr,
@@ -89,7 +89,10 @@ def linear_kernel(
         y += tl.load(bias + first_column + rows, rows < outputs)[None, :]
     at = out + token[:, None].to(tl.int64) * width + (first_column + rows)[None, :]
     mask = (token < tokens)[:, None] & (rows < outputs)[None, :]
-    tl.store(at, scale * y + tl.load(at, mask & (accumulate != 0), 0.0), mask)
+    y *= scale
+    if ACCUMULATE:
+        y += tl.load(at, mask)
+    tl.store(at, to_half(y) if out.dtype.element_ty == tl.float16 else y, mask)
 
 
 @triton.jit
@@ -104,13 +107,20 @@ def gated_tile(
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """silu(gate) * up, for a tile of rows from `first`"""
-    rows = first + tl.arange(0, TILE.rows)
     GATE: tl.constexpr = TYPES[0]
     UP: tl.constexpr = TYPES[1]
-    gate_rows = row_addresses(matrices[0], rows, OUTPUTS, GATE)
-    up_rows = row_addresses(matrices[1], rows, OUTPUTS, UP)
-    gate = product(x, x_rows, gate_rows, codebooks[0].to(tl.int64), GATE, TILE)
-    up = product(x, x_rows, up_rows, codebooks[1].to(tl.int64), UP, TILE)
+    if GATE == UP:  # one product reads the activations for both
+        both = tl.arange(0, 2 * TILE.rows)
+        matrix = tl.where(both % 2 == 0, matrices[0].to(tl.int64), matrices[1].to(tl.int64))
+        addresses = row_addresses(matrix, first + both // 2, OUTPUTS, GATE)
+        y = product(x, x_rows, addresses, codebooks[0].to(tl.int64), GATE, TILE)
+        gate, up = tl.split(tl.reshape(y, (TILE.tokens, TILE.rows, 2)))
+    else:
+        rows = first + tl.arange(0, TILE.rows)
+        gate_rows = row_addresses(matrices[0], rows, OUTPUTS, GATE)
+        up_rows = row_addresses(matrices[1], rows, OUTPUTS, UP)
+        gate = product(x, x_rows, gate_rows, codebooks[0].to(tl.int64), GATE, TILE)
+        up = product(x, x_rows, up_rows, codebooks[1].to(tl.int64), UP, TILE)
     return gate / (1 + tl.exp(tl.minimum(-gate, 80.0))) * up
 
 
@@ -153,21 +163,24 @@ def linear(
         linear_kernel,
         (tiles * ceil_div(tokens, tile.tokens),),
         *(x, tuple(matrix.data for matrix in weights), tuple(codebooks.values())),
-        *(bias, out, tokens, width, float(scale), int(accumulate)),
+        *(bias, out, tokens, width, float(scale)),
+        ACCUMULATE=accumulate,
         PARTS=tuple(parts),
         TYPES=kinds,
+        early=not tile.tensor_cores,
         **tile.options,
     )
 
 
 def gated(tuning: Tuning, x: Operand, gate: Matrix, up: Matrix, out: Operand) -> Launch:
-    tokens = len(x.floats)
-    tile = tuning.gated(tokens, gate.kind)
+    tokens = len(float_rows(x))
+    tile = tuning.gated(tokens, gate.kind, gate.outputs)
     return launch(
         gated_kernel,
         (ceil_div(gate.outputs, tile.rows) * ceil_div(tokens, tile.tokens),),
         *(x, (gate.data, up.data), (gate.codebook, up.codebook), out, tokens),
         OUTPUTS=gate.outputs,
         TYPES=(gate.kind, up.kind),
+        early=not tile.tensor_cores,
         **tile.options,
     )

@@ -204,7 +204,7 @@ def mix(
         inner = inner._replace(floats=None)
 
     def gated(groups: Groups | None, tiles: int) -> Launch:
-        tile = tuning.expert_gemm if groups else tuning.gated(1, slots.kinds[0])
+        tile = tuning.expert_gemm_for(0, down, True) if groups else tuning.gated(1, slots.kinds[0])
         return launch(
             expert_gated_kernel,
             (ceil_div(down.inputs, tile.rows), tiles),
@@ -215,7 +215,11 @@ def mix(
             **tile.options,
         )
 
-    tile = tuning.expert_gemm if tokens > SMALL_STEP else tuning.expert_down(layout.top_k, down)
+    tile = (
+        tuning.expert_gemm_for(0, down)
+        if tokens > SMALL_STEP
+        else tuning.expert_down(layout.top_k, down)
+    )
     row_tiles = ceil_div(hidden, tile.rows)
     reads = inner, slots.data, slots.table, slots.codebooks[2]
     sums = routing.experts, routing.weights, out, float(scale)

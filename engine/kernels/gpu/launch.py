@@ -1,9 +1,14 @@
 """A kernel launch as data, so that a step can be compiled, captured and cut after it is traced."""
 
+import os
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import triton
+
+OVERLAP_VARIABLE = "WINDLASS_OVERLAP"
 
 
 class Launch(NamedTuple):
@@ -19,6 +24,14 @@ class Launch(NamedTuple):
         return self.kernel.warmup(*self.arguments, grid=self.grid, **self.constants)
 
 
+@cache
+def _can_overlap() -> bool:
+    """Programmatic dependent launch, which RTX 50 cards have and older ones lack."""
+    if triton.knobs.runtime.interpret or os.environ.get(OVERLAP_VARIABLE) == "0":
+        return False
+    return bool(triton.language.target_info.cuda_capability_geq(9))
+
+
 def launch(
     kernel: Any,
     grid: tuple[int, ...],
@@ -27,11 +40,20 @@ def launch(
     stages: int = 1,
     registers: int | None = None,
     fused: bool = True,
+    early: bool = False,
     **constants: Any,
 ) -> Launch:
-    """`fused` lets the compiler join multiplies and adds, which it may do differently by card."""
+    """`fused` lets the compiler join multiplies and adds, which it may do differently by card.
+
+    An `early` kernel calls `ptx.await_inputs`, and may start while the one before it still runs.
+    """
     options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
-    return Launch(kernel, grid, arguments, constants | options | {"enable_fp_fusion": fused})
+    return Launch(
+        kernel,
+        grid,
+        arguments,
+        constants | options | {"enable_fp_fusion": fused, "launch_pdl": early and _can_overlap()},
+    )
 
 
 @dataclass(frozen=True)

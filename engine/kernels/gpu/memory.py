@@ -76,7 +76,9 @@ class Workspace:
         if tokens > self._step_tokens:
             raise ValueError(f"{tokens} tokens do not fit a step of {self._step_tokens}")
         if dtype == "narrow":
-            dtype = "float16" if tokens > SMALL_STEP else "float32"
+            if tokens <= SMALL_STEP:
+                return self.small_buffer(name, tokens, width)
+            dtype = "float16"
         return self.array(name, (self._step_tokens, width), dtype)[:tokens]
 
     def small_buffer(
@@ -85,9 +87,9 @@ class Workspace:
         return self.array(name, (min(SMALL_STEP, self._step_tokens), width), dtype)[:tokens]
 
     def operand(self, name: str, tokens: int, width: int) -> Operand:
-        floats = self.buffer(f"{name}.floats", tokens, width)
         if tokens > SMALL_STEP:
-            return Operand(floats, self.buffer(name, tokens, width, "float16"), None, None)
+            return Operand(None, self.buffer(name, tokens, width, "float16"), None, None)
+        floats = self.small_buffer(f"{name}.floats", tokens, width)
         quants = self.small_buffer(name, tokens, width, "int8")
         scales = self.small_buffer(f"{name}.scales", tokens, width // GROUP.value)
         return Operand(floats, None, quants, scales)

@@ -13,15 +13,22 @@ ROUNDER = tl.constexpr(1.5 * 2**23)
 class Operand(NamedTuple):
     """[rows, width] arrays on the host and pointers in a kernel, with None for a form left out."""
 
-    floats: Any
+    floats: Any  # in small steps
     halves: Any  # in large steps
     quants: Any  # int8, in small steps
     scales: Any  # for each GROUP of quants
 
 
+def float_rows(x: Operand) -> Any:
+    """The floating-point form that a step of this size has."""
+    return x.floats if x.halves is None else x.halves
+
+
 @triton.jit
 def to_half(values: tl.tensor) -> tl.tensor:
-    return tl.clamp(values, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL).to(tl.float16)
+    if values.dtype != tl.float16:
+        values = tl.clamp(values, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
+    return values.to(tl.float16)
 
 
 @triton.jit

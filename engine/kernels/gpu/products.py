@@ -4,7 +4,15 @@ import triton
 import triton.language as tl
 
 from engine.kernels.gpu.operands import GROUP, Operand, to_half
-from engine.kernels.gpu.ptx import dp4a, load_words, signed_bytes
+from engine.kernels.gpu.ptx import (
+    await_inputs,
+    dp4a,
+    load_words,
+    prefetch,
+    scaled_bytes,
+    share_table,
+    signed_bytes,
+)
 
 
 @triton.jit
@@ -21,10 +29,18 @@ def product(
     A negative index pads the tile, and its results mean nothing.
     """
     if TILE.tensor_cores:
-        return _gemm(x, x_rows, weight_rows, codebook, TYPE, TILE)
+        return gemm(x.halves + x_rows * TYPE.inputs, x_rows >= 0, weight_rows, codebook, TYPE, TILE)
     else:  # noqa: RET505  (Triton also compiles what follows a return)
         x_rows = tl.maximum(x_rows, 0)[:, None, None]
         return gemv(x, x_rows, weight_rows[None, :, None], codebook, TYPE, TILE)
+
+
+@triton.jit
+def staged(codebook: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """The codebook as the format's decoder takes it."""
+    if TYPE.shared_bytes > 0:
+        codebook = share_table(codebook, TYPE.shared_bytes)
+    return codebook
 
 
 @triton.jit
@@ -36,17 +52,28 @@ def gemv(
     TYPE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Both sets of rows broadcast to [tokens, rows, 1]; threads share a row along the last axis."""
+    """Both sets of rows broadcast to [tokens, rows, 1]; threads share a row along the last axis.
+
+    It calls `await_inputs` before it reads `x`.
+    """
     UNITS: tl.constexpr = TYPE.inputs // TYPE.unit
+    STEP: tl.constexpr = TILE.lanes * TILE.span
+    if TILE.prefetch > 0:
+        prefetch(weight_rows, TYPE.row_bytes, TILE.prefetch)
+    codebook = staged(codebook, TYPE)
+    x_units = (x_rows + await_inputs()) * UNITS
     lanes = tl.arange(0, TILE.lanes)[None, None, :]
-    total = tl.full((TILE.tokens, TILE.rows, TILE.lanes), 0, tl.float32)
-    for first in tl.range(0, UNITS, TILE.lanes, loop_unroll_factor=TILE.unroll):
-        unit = first + lanes
-        if UNITS % TILE.lanes != 0:
-            unit = tl.minimum(unit, UNITS - 1)
-        part = _unit_dot(x, x_rows * UNITS + unit, weight_rows, unit, codebook, TYPE)
-        if UNITS % TILE.lanes != 0:
-            part = tl.where(first + lanes < UNITS, part, 0.0)
+    total = tl.full((TILE.tokens, weight_rows.shape[1], TILE.lanes), 0, tl.float32)
+    for first in tl.range(0, UNITS // TILE.span, TILE.lanes, loop_unroll_factor=TILE.unroll):
+        place = first + lanes
+        if UNITS % STEP != 0:
+            place = tl.minimum(place, UNITS // TILE.span - 1)
+        part = 0.0
+        for i in tl.static_range(tl.constexpr(TILE.span)):
+            unit = place * TILE.span + i
+            part += _unit_dot(x, x_units + unit, weight_rows, unit, codebook, TYPE)
+        if UNITS % STEP != 0:
+            part = tl.where(first + lanes < UNITS // TILE.span, part, 0.0)
         total += part
     return tl.sum(total, 2)
 
@@ -65,7 +92,7 @@ def _unit_dot(
     values, scales, offsets = TYPE.decode(rows, unit, codebook)
     total = 0.0
     if TYPE.quantised:
-        quants = load_words(x.quants.to(tl.int64) + x_unit * GROUP, 8)
+        quants = load_words(x.quants.to(tl.int64) + x_unit * GROUP, 8, False)
         WORDS: tl.constexpr = 8 // len(scales)
         for part in tl.static_range(len(scales)):
             dot, quant_sum = 0, 0
@@ -76,79 +103,101 @@ def _unit_dot(
             total += scales[part] * dot
             if len(offsets) > 0:
                 total -= offsets[part] * quant_sum
-        total *= load_words(x.scales.to(tl.int64) + x_unit * 4, 1)[0].to(tl.float32, bitcast=True)
+        total *= load_words(x.scales.to(tl.int64) + x_unit * 4, 1, False)[0].to(
+            tl.float32, bitcast=True
+        )
     else:
-        floats = load_words(x.floats.to(tl.int64) + x_unit * 32, 8)
+        floats = load_words(x.floats.to(tl.int64) + x_unit * 32, 8, False)
         for i in tl.static_range(8):
             total += values[i] * floats[i].to(tl.float32, bitcast=True)
+        if len(scales) > 0:
+            total *= scales[0]
     return total
 
 
 @triton.jit
-def _gemm(
-    x: Operand,
-    x_rows: tl.tensor,
+def gemm(
+    starts: tl.tensor,
+    real: tl.tensor,
     weight_rows: tl.tensor,
     codebook: tl.tensor,
     TYPE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
+    """[tokens, rows], from pointers to rows of activations. Those not `real` give zeros."""
     DEPTH: tl.constexpr = TILE.lanes * GROUP.value
-    source = x.floats if TILE.float32 else x.halves
-    columns = tl.arange(0, DEPTH)[None, :]
-    source += x_rows[:, None] * TYPE.inputs + columns
-    # Padding reads nothing: were it to read one row, every program would queue for those lines.
-    real = x_rows[:, None] >= 0
-    lanes = tl.arange(0, DEPTH // TYPE.unit)[None, :] + _anchor(TILE.rows, DEPTH // TYPE.unit)
-    total = tl.full((TILE.tokens, TILE.rows), 0, tl.float32)
-    for step in range((TYPE.inputs + DEPTH - 1) // DEPTH):
-        unit = step * (DEPTH // TYPE.unit) + lanes
-        if TYPE.inputs % DEPTH == 0:
-            inputs = tl.load(source + step * DEPTH, real, 0.0)
+    ROWS: tl.constexpr = weight_rows.shape[0]
+    columns, codebook = tl.arange(0, DEPTH)[None, :], staged(codebook, TYPE)
+    total = tl.full((ROWS, TILE.tokens) if TILE.flipped else (TILE.tokens, ROWS), 0, tl.float32)
+    for first in range(0, TYPE.inputs, DEPTH):
+        # Padding reads nothing: were it to read one row, every program would queue for those lines.
+        wanted = real[:, None]
+        if TYPE.inputs % DEPTH != 0:
+            wanted &= first + columns < TYPE.inputs
+        inputs = tl.load(starts[:, None] + first + columns, wanted, 0.0)
+        if TILE.prefetch > 0:
+            ahead = (first // GROUP + TILE.prefetch) * (TYPE.row_bytes * 256 // TYPE.inputs) // 8
+            prefetch(weight_rows[:, None] + tl.minimum(ahead, TYPE.row_bytes - 1), 1)
+        if TILE.float32:
+            weights = dequantise(weight_rows, first, codebook, DEPTH, TYPE, tl.float32)
+            if TILE.portable:
+                total = tl.dot(inputs.to(tl.float32), weights.T, total, input_precision="ieee")
+            else:
+                high = to_half(weights)
+                total = tl.dot(inputs, to_half(weights - high).T, tl.dot(inputs, high.T, total))
         else:
-            inside = step * DEPTH + columns < TYPE.inputs
-            inputs = tl.load(source + step * DEPTH, real & inside, 0.0)
-            unit = tl.minimum(unit, TYPE.inputs // TYPE.unit - 1)
-        weights = _dequantise(weight_rows[:, None], unit, codebook, TYPE)
-        if TILE.portable:
-            total = tl.dot(inputs, weights.T, total, input_precision="ieee")
-        elif TILE.float32:
-            total = tl.dot(inputs, weights.T, total, input_precision="tf32x3")
-        elif TYPE.quantised:
-            total = tl.dot(inputs, weights.to(tl.float16).T, total)
-        else:
-            total = tl.dot(inputs, to_half(weights).T, total)
-    return total
+            weights = dequantise(weight_rows, first, codebook, DEPTH, TYPE, tl.float16)
+            if TILE.flipped:
+                total = tl.dot(weights, to_half(inputs).T, total)
+            else:
+                total = tl.dot(to_half(inputs), weights.T, total)
+    return total.T if TILE.flipped else total
 
 
 @triton.jit
 def _anchor(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """Zeros whose thread layout Triton passes on to all that is computed from them.
 
-    Without these, each join in `_dequantise` goes through shared memory.
+    Without these, each join in `dequantise` goes through shared memory.
     """
     return tl.reshape(tl.arange(0, ROWS * COLUMNS), (ROWS, COLUMNS), can_reorder=True) >> 30
 
 
 @triton.jit
-def _dequantise(
-    rows: tl.tensor, unit: tl.tensor, codebook: tl.tensor, TYPE: tl.constexpr
+def dequantise(
+    rows: tl.tensor,
+    first: tl.tensor,
+    codebook: tl.tensor,
+    COLUMNS: tl.constexpr,
+    TYPE: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [rows, weights], from [rows, 1] addresses and [1, units] indices"""
-    values, scales, offsets = TYPE.decode(rows, unit, codebook)
+    """[rows, COLUMNS] weights from column `first`. Columns past the end repeat earlier ones."""
+    UNITS: tl.constexpr = COLUMNS // TYPE.unit
+    unit = first // TYPE.unit + tl.arange(0, UNITS)[None, :] + _anchor(rows.shape[0], UNITS)
+    if tl.constexpr(TYPE.inputs) % COLUMNS != 0:
+        unit = tl.minimum(unit, TYPE.inputs // TYPE.unit - 1)
+    values, scales, offsets = TYPE.decode(rows[:, None], unit, codebook)
     if TYPE.quantised:
         words, values = values, []
         for i in tl.static_range(8):
             scale = scales[i * len(scales) // 8]
-            if len(offsets) > 0:
-                offset = offsets[i * len(scales) // 8]
-                values += [level * scale - offset for level in signed_bytes(words[i])]
+            shift = -offsets[i * len(scales) // 8] if len(offsets) > 0 else tl.zeros_like(scale)
+            if tl.float16 == DTYPE:
+                values += scaled_bytes(
+                    words[i], scale.to(DTYPE), shift.to(DTYPE), len(offsets) == 0
+                )
             else:
-                values += [level * scale for level in signed_bytes(words[i])]
+                values += [level * scale + shift for level in signed_bytes(words[i])]
+    else:
+        if len(scales) > 0:
+            values = [value * scales[0] for value in values]
+        if tl.float16 == DTYPE:
+            values = [to_half(value) for value in values]
     # A join adds a last axis, so joining halves again and again leaves the weights in order.
     for _ in tl.static_range(5 if TYPE.quantised else 3):
         joined = []
         for i in tl.static_range(len(values) // 2):
             joined += [tl.join(values[i], values[i + len(values) // 2])]
         values = joined
-    return tl.reshape(values[0], (rows.shape[0], unit.shape[1] * TYPE.unit))
+    return tl.reshape(values[0], (rows.shape[0], COLUMNS))

@@ -15,33 +15,33 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
+@triton.constexpr_function
+def _load_text(count: int, constant: bool) -> str:
+    vector, registers = f".v{count}" * (count > 1), ", ".join(f"${i}" for i in range(count))
+    return f"ld.global{'.nc' * constant}{vector}.b32 {{{registers}}}, [${count}];"
+
+
 @triton.jit
-def load_words(address: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """1, 2 or 4n int32 that this kernel never writes, aligned to their size or to 16 bytes."""
+def load_words(address: tl.tensor, COUNT: tl.constexpr, CONSTANT: tl.constexpr = True) -> tl.tuple:
+    """1, 2 or 4n int32 that this kernel never writes, aligned to their size or to 16 bytes.
+
+    Unless they are CONSTANT, the kernel before it may still be writing them: see `await_inputs`.
+    """
     if INTERPRETED:
         words = []
         for i in tl.static_range(COUNT):
             words += [tl.load((address + 4 * i).to(tl.pointer_type(tl.int32)))]
     elif COUNT == 1:
-        words = [
-            tl.inline_asm_elementwise(
-                "ld.global.nc.b32 $0, [$1];", "=r,l", [address], tl.int32, True, 1
-            )
-        ]
+        text: tl.constexpr = _load_text(1, CONSTANT)
+        words = [tl.inline_asm_elementwise(text, "=r,l", [address], tl.int32, True, 1)]
     elif COUNT == 2:
-        words = tl.inline_asm_elementwise(
-            "ld.global.nc.v2.b32 {$0, $1}, [$2];",
-            "=r,=r,l",
-            [address],
-            (tl.int32, tl.int32),
-            True,
-            1,
-        )
+        text: tl.constexpr = _load_text(2, CONSTANT)
+        words = tl.inline_asm_elementwise(text, "=r,=r,l", [address], (tl.int32, tl.int32), True, 1)
     else:
         words = []
         for i in tl.static_range(COUNT // 4):
             words += tl.inline_asm_elementwise(
-                "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];",
+                _load_text(4, CONSTANT),
                 "=r,=r,=r,=r,l",
                 [address + 16 * i],
                 (tl.int32, tl.int32, tl.int32, tl.int32),
@@ -52,6 +52,88 @@ def load_words(address: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def prefetch(starts: tl.tensor, BYTES: tl.constexpr, STEP: tl.constexpr = 64) -> None:
+    """Ask for the bytes from each start to be brought into L2. They lie along the last axis."""
+    if not INTERPRETED:
+        offsets = tl.arange(0, triton.next_power_of_2((BYTES + STEP - 1) // STEP)) * STEP
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+            "=r,l,r",
+            [starts.to(tl.int64) + offsets, (offsets < BYTES).to(tl.int32)],
+            tl.int32,
+            False,
+            1,
+        )
+
+
+@triton.jit
+def await_inputs() -> tl.tensor:
+    """In an `early` launch, wait for the kernel before this one, and let the next one start.
+
+    Until then a kernel may only read what older kernels wrote. The result is 0: added to an
+    address, it keeps the compiler from moving a `load_words` up.
+    """
+    if INTERPRETED:
+        return tl.full((), 0, tl.int32)
+    elif tl.target_info.cuda_capability_geq(9):
+        return tl.inline_asm_elementwise(
+            "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;",
+            "=r,~{memory}",
+            [],
+            tl.int32,
+            False,
+            1,
+        )
+    else:
+        return tl.full((), 0, tl.int32)
+
+
+@triton.constexpr_function
+def _share_text(size: int) -> str:
+    return f"""{{
+    .shared .align 16 .b8 table[{size}];
+    .reg .b32 at, step, to, a, b, c, d;
+    .reg .b64 from;
+    .reg .pred done;
+    mov.u32 $0, table;
+    mov.u32 at, %tid.x;
+    mov.u32 step, %ntid.x;
+    COPY:
+    setp.ge.u32 done, at, {size // 16};
+    @done bra COPIED;
+    mad.wide.u32 from, at, 16, $1;
+    mad.lo.u32 to, at, 16, $0;
+    ld.global.nc.v4.b32 {{a, b, c, d}}, [from];
+    st.shared.v4.b32 [to], {{a, b, c, d}};
+    add.u32 at, at, step;
+    bra COPY;
+    COPIED:
+    bar.sync 0;
+    }}"""
+
+
+@triton.jit
+def share_table(address: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+    """Copy a table to shared memory, where scattered reads are faster. For `table_word`."""
+    if INTERPRETED:
+        return address
+    else:
+        return tl.inline_asm_elementwise(
+            _share_text(BYTES), "=&r,l,~{memory}", [address], tl.int32, False, 1
+        )
+
+
+@triton.jit
+def table_word(address: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        return tl.load(address.to(tl.pointer_type(tl.int32)))
+    else:
+        return tl.inline_asm_elementwise(
+            "ld.shared.b32 $0, [$1];", "=r,r", [address], tl.int32, True, 1
+        )
+
+
+@triton.jit
 def load_short(address: tl.tensor) -> tl.tensor:
     """16 bits that this kernel never writes, in the low half of an int32."""
     if INTERPRETED:
@@ -59,6 +141,16 @@ def load_short(address: tl.tensor) -> tl.tensor:
     else:
         return tl.inline_asm_elementwise(
             "ld.global.nc.u16 $0, [$1];", "=r,l", [address], tl.int32, True, 1
+        )
+
+
+@triton.jit
+def load_byte(address: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        return tl.load(address.to(tl.pointer_type(tl.uint8))).to(tl.int32)
+    else:
+        return tl.inline_asm_elementwise(
+            "ld.global.nc.u8 $0, [$1];", "=r,l", [address], tl.int32, True, 1
         )
 
 
@@ -75,11 +167,12 @@ def funnel_shift(low: tl.tensor, high: tl.tensor, bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pick_bytes(low: tl.tensor, high: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    """The bytes of high:low that the four lowest nibbles name, each below 8."""
+    """The bytes of high:low that the four lowest nibbles name. 8 + i repeats byte i's top bit."""
     if INTERPRETED:
-        both, word = (high.to(tl.int64) << 32) | low.to(tl.uint32).to(tl.int64), 0
+        both, word = (tl.cast(high, tl.int64) << 32) | (tl.cast(low, tl.int64) & 0xFFFFFFFF), 0
         for i in tl.static_range(4):
-            word |= (both >> (indices >> 4 * i & 7) * 8 & 255).to(tl.int32) << 8 * i
+            byte = (both >> (indices >> 4 * i & 7) * 8 & 255).to(tl.int32)
+            word |= tl.where((indices >> 4 * i & 8) == 0, byte, (byte >> 7) * 255) << 8 * i
         return word
     else:
         return tl.inline_asm_elementwise(
@@ -105,20 +198,47 @@ def signed_bytes(word: tl.tensor) -> tl.tuple:
     """A word's four bytes as float32."""
     values = []
     for i in tl.static_range(4):
-        if INTERPRETED:
-            values += [(word << (24 - 8 * i) >> 24).to(tl.float32)]
-        else:
-            # The byte becomes the last bits of 2^23, which is faster than a conversion.
-            biased = tl.inline_asm_elementwise(
-                "prmt.b32 $0, $1, 0x4B000000, $2;",
-                "=r,r,r",
-                [word ^ -0x7F7F7F80, tl.full((), 0x7440 + i, tl.int32)],
-                tl.int32,
-                True,
-                1,
-            )
-            values += [biased.to(tl.float32, bitcast=True) - (2.0**23 + 128)]
+        values += [(word << (24 - 8 * i) >> 24).to(tl.float32)]
     return values
+
+
+@triton.constexpr_function
+def _scale_text(signed: bool) -> str:
+    # A byte becomes the last bits of 1024, which is faster than a conversion.
+    flip, bias = ("0x80808080", "0x64806480") if signed else ("0", "0x64006400")
+    return f"""{{
+    .reg .b32 word, bias, scale, shift, low, high;
+    xor.b32 word, $4, {flip};
+    mov.b32 bias, {bias};
+    mov.b32 scale, {{$5, $5}};
+    mov.b32 shift, {{$6, $6}};
+    prmt.b32 low, word, 0x64646464, 0x4140;
+    prmt.b32 high, word, 0x64646464, 0x4342;
+    sub.f16x2 low, low, bias;
+    sub.f16x2 high, high, bias;
+    fma.rn.f16x2 low, low, scale, shift;
+    fma.rn.f16x2 high, high, scale, shift;
+    mov.b32 {{$0, $1}}, low;
+    mov.b32 {{$2, $3}}, high;
+    }}"""
+
+
+@triton.jit
+def scaled_bytes(
+    word: tl.tensor, scale: tl.tensor, shift: tl.tensor, SIGNED: tl.constexpr
+) -> tl.tuple:
+    """byte * scale + shift for a word's four bytes, all in float16."""
+    if INTERPRETED:
+        return [(level * scale + shift).to(tl.float16) for level in signed_bytes(word)]
+    else:
+        return tl.inline_asm_elementwise(
+            _scale_text(SIGNED),
+            "=h,=h,=h,=h,r,h,h",
+            [word, scale, shift],
+            (tl.float16, tl.float16, tl.float16, tl.float16),
+            True,
+            1,
+        )
 
 
 if INTERPRETED:  # the compiler rejects a function that so much as names the host's clock

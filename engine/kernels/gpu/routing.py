@@ -11,6 +11,7 @@ import triton.language as tl
 
 from engine.kernels.gpu.launch import Launch, launch
 from engine.kernels.gpu.operands import ROUNDER
+from engine.kernels.gpu.ptx import await_inputs
 from engine.kernels.ops import Gating, Routing
 
 _TAKEN = tl.constexpr(-(2**31))
@@ -95,6 +96,7 @@ def choose_experts(logits: tl.tensor, bias: tl.tensor, GATE: tl.constexpr) -> tl
     """The experts and weights for the row at `logits`. `bias` is a pointer too, or None.
 
     Both are padded to a power of two, with expert 0 at weight 0. One warp does this fastest.
+    Third come the values by which all experts were ranked, as padded [groups, members].
     """
     MEMBERS: tl.constexpr = GATE.experts // GATE.groups
     group = tl.arange(0, triton.next_power_of_2(GATE.groups))[:, None]
@@ -129,7 +131,7 @@ def choose_experts(logits: tl.tensor, bias: tl.tensor, GATE: tl.constexpr) -> tl
         weights /= tl.sum(weights)
     elif not GATE.sigmoid:
         weights /= total
-    return experts, weights
+    return experts, weights, tl.where(exists, ranks, -float("inf"))
 
 
 @triton.jit
@@ -137,7 +139,8 @@ def route_kernel(
     logits: tl.tensor, bias: tl.tensor, experts: tl.tensor, weights: tl.tensor, GATE: tl.constexpr
 ) -> None:
     token, choice = tl.program_id(0), tl.arange(0, triton.next_power_of_2(GATE.top_k))
-    chosen, shares = choose_experts(logits + token * GATE.experts, bias, GATE)
+    await_inputs()
+    chosen, shares, _ = choose_experts(logits + token * GATE.experts, bias, GATE)
     tl.store(experts + token * GATE.top_k + choice, chosen, choice < GATE.top_k)
     tl.store(weights + token * GATE.top_k + choice, shares, choice < GATE.top_k)
 
@@ -146,4 +149,4 @@ def route(logits: torch.Tensor, gating: Gating, out: Routing) -> Launch:
     tokens, experts = logits.shape
     gate = Gate.of(gating, experts, out.experts.shape[1])
     arguments = logits, gating.bias, out.experts, out.weights
-    return launch(route_kernel, (tokens,), *arguments, GATE=gate, warps=1, fused=False)
+    return launch(route_kernel, (tokens,), *arguments, GATE=gate, warps=1, fused=False, early=True)

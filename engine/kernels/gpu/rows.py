@@ -6,6 +6,7 @@ import triton.language as tl
 
 from engine.kernels.gpu.launch import Alias, Launch, launch
 from engine.kernels.gpu.operands import Operand, store_operand
+from engine.kernels.gpu.ptx import await_inputs
 from engine.kernels.gpu.tiles import ceil_div, power_of_two
 
 _COPY_WORDS = tl.constexpr(1024)
@@ -62,8 +63,9 @@ def rms_norm_kernel(
 ) -> None:
     row = tl.program_id(0) + tl.arange(0, 1)
     columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
-    values = tl.load(x + row[:, None] * STRIDE + columns, columns < WIDTH, 0.0)
     weights = tl.load(weight + columns, columns < WIDTH, 0.0)
+    await_inputs()
+    values = tl.load(x + row[:, None] * STRIDE + columns, columns < WIDTH, 0.0).to(tl.float32)
     # Routers read this, so it must round alike on every card.
     inverse = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(values * values, 1), 1.0 * WIDTH) + eps))
     store_operand(out, values * inverse[:, None] * weights, row, row >= 0, 0, WIDTH, WIDTH)
@@ -79,4 +81,5 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, out: Operand) ->
         STRIDE=stride,
         warps=row_warps(width),
         fused=False,
+        early=True,
     )

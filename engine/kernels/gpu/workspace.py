@@ -1,6 +1,7 @@
 """How much VRAM the back end takes besides weights and KV. Needs neither torch nor Triton."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from engine.kernels.ops import SMALL_STEP
 
@@ -8,6 +9,13 @@ from engine.kernels.ops import SMALL_STEP
 ALIGNMENT = 256
 # The most pieces that one token's attention is cut into.
 MAX_SPLITS = 32
+# Attention keeps a result for this many pairs of a token and a split, in small and large steps.
+SMALL_SPLIT_ROWS, SPLIT_ROWS = 128, 1024
+# The same for absorbed latent attention, whose results are far wider.
+LATENT_SPLITS, SMALL_LATENT_ROWS = 32, 64
+ABSORBED_TOKENS, LARGE_LATENT_SPLITS = 64, 4
+# Expanded latent attention has room for this many tokens of every head, or more of fewer heads.
+EXPANDED_TOKENS, LONGEST_CHUNK = 1024, 8192
 # Codebooks, slot tables, alignment, and the rounding of the whole.
 _SMALL_ITEMS = 3 << 20
 
@@ -24,6 +32,38 @@ class Widths:
     experts: int = 0
     top_k: int = 0
     expert_inner: int = 0
+
+
+Array: TypeAlias = tuple[str, tuple[int, ...], str]  # a name, a shape and a dtype
+
+
+def split_arrays(heads: int, size: int, small: bool) -> list[Array]:
+    rows = SMALL_SPLIT_ROWS if small else SPLIT_ROWS
+    return [
+        ("gpu.split_means", (rows, heads, size), "float32"),
+        ("gpu.split_weights", (rows, heads), "float32"),
+    ]
+
+
+def absorbed_arrays(heads: int, latent: int, rotated: int, small: bool) -> list[Array]:
+    tokens = SMALL_STEP if small else ABSORBED_TOKENS
+    rows = SMALL_LATENT_ROWS if small else ABSORBED_TOKENS * LARGE_LATENT_SPLITS
+    return [
+        ("gpu.absorbed_queries", (tokens, heads, latent + rotated), "float16"),
+        ("gpu.absorbed_means", (rows, heads, latent), "float16"),
+        ("gpu.absorbed_weights", (rows, heads), "float32"),
+    ]
+
+
+def expanded_arrays(heads: int, plain: int, rotated: int, value: int) -> list[Array]:
+    rows = heads * EXPANDED_TOKENS
+    return [
+        ("gpu.expanded_keys", (rows, plain), "float16"),
+        ("gpu.expanded_values", (rows, value), "float16"),
+        ("gpu.expanded_turned", (LONGEST_CHUNK, rotated), "float16"),
+        ("gpu.expanded_means", (rows, value), "float32"),
+        ("gpu.expanded_weights", (rows,), "float32"),
+    ]
 
 
 def workspace_bytes(widths: Widths, step_tokens: int, ranks: int = 1) -> int:

@@ -14,12 +14,24 @@ def q8_0(row: tl.tensor, unit: tl.tensor, codebook: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _levels(address: tl.tensor) -> tl.tuple:
+    packed = unaligned_words(address, 4)
+    return [word & NIBBLES for word in packed] + [(word >> 4) & NIBBLES for word in packed]
+
+
+@triton.jit
+def q4_128(row: tl.tensor, unit: tl.tensor, codebook: tl.tensor) -> tl.tuple:
+    block = row + (unit >> 2) * 66
+    scale = half(load_short(block))
+    return _levels(block + (2 + (unit & 3) * 16)), (scale,), (8 * scale,)
+
+
+@triton.jit
 def _nibbles(row: tl.tensor, unit: tl.tensor, BITS: tl.constexpr, OFFSET: tl.constexpr) -> tl.tuple:
     """A scale, then perhaps an offset, then perhaps 32 fifth bits, then 16 bytes of nibbles."""
     HEADER: tl.constexpr = 4 if OFFSET else 2
     block = row + unit * (HEADER + 4 * BITS)
-    packed, scale = unaligned_words(block + (HEADER + 4 * BITS - 16), 4), half(load_short(block))
-    words = [word & NIBBLES for word in packed] + [(word >> 4) & NIBBLES for word in packed]
+    words, scale = _levels(block + (HEADER + 4 * BITS - 16)), half(load_short(block))
     if BITS == 5:
         low, words = words, []
         for i in tl.static_range(4):
