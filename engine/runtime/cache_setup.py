@@ -13,7 +13,8 @@ from engine.runtime.fingerprint import fingerprint
 from engine.runtime.prefix_cache import PrefixCache
 from engine.runtime.step import StepRunner
 
-# By default it takes this share of the RAM that the model leaves, up to this size.
+# By default it takes this share of the RAM that the model leaves, up to this size. Where the weights
+# seem to leave none, they may be in VRAM or paged from disk, so it still takes a little.
 RAM_SHARE, MOST_RAM_GIB = 1 / 4, 32
 DISK_GIB = 32
 
@@ -36,10 +37,8 @@ def prepare_cache(
 def _default_ram(decoder: Decoder, team: Team) -> int:
     """All weights are counted, since the system takes mapped ones for free memory."""
     memory, plan, blocks = probe_machine(with_gpus=False).memory, team.plans[0], decoder.blocks
-    dense = [
-        decoder.embedding,
-        *(t for part in (*blocks, decoder.head) for t in part.dense_tensors()),
-    ]
+    dense = [decoder.embedding, *decoder.head.dense_tensors()]
+    dense += (tensor for block in blocks for tensor in block.dense_tensors())
     needed = loaded_bytes(dense) + all_expert_bytes(blocks)
     needed += kv_bytes(blocks[: plan.gpu.first_block] if plan.gpu else blocks, plan)
     available = min(memory.available, memory.commit_available or memory.available)

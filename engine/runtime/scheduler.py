@@ -98,6 +98,7 @@ class Scheduler:
         return events
 
     def statistics(self) -> Statistics:
+        reading = any(each.lease.length < len(each.request.prompt) for each in self._running)
         return Statistics(
             running=len(self._running),
             waiting=len(self._waiting),
@@ -106,7 +107,7 @@ class Scheduler:
             kv_cached_tokens=self.cache.idle_pages * PAGE_TOKENS,
             ram_cache_bytes=self.cache.ram_bytes,
             disk_cache_bytes=self.cache.disk_bytes,
-            prompt_rate=self._prompt_rate.rate * self.busy,
+            prompt_rate=self._prompt_rate.rate * reading,
             reply_rate=self._reply_rate.rate * self.busy,
             expert_hit_rate=self._runner.expert_hit_rate(),
             totals=replace(self._totals),
@@ -204,7 +205,8 @@ class Scheduler:
         generated = sum(isinstance(event, Sampled) for _, event in self._events)
         self._totals.generated_tokens += generated
         seconds = self._clock() - began
-        self._prompt_rate.note(seconds, read)
+        if read:
+            self._prompt_rate.note(seconds, read)
         self._reply_rate.note(seconds, generated)
 
     def _deliver(self, each: Generation, rows: np.ndarray) -> None:

@@ -29,7 +29,7 @@ class Statistics:
     kv_cached_tokens: int = 0
     ram_cache_bytes: int = 0
     disk_cache_bytes: int = 0
-    # Tokens a second of all requests together, over the last few seconds. Zero when idle.
+    # Tokens a second of all requests together, over the last seconds of such work. Else zero.
     prompt_rate: float = 0.0
     reply_rate: float = 0.0
     # The share of routed experts that were found in VRAM. None where no cache holds experts.

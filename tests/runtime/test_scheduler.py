@@ -153,6 +153,15 @@ def test_statistics_follow_the_work():
     assert (now.totals, now.prefix_hit_rate) == (Totals(3, 400, 99, 41), 99 / 400)
 
 
+def test_the_prompt_rate_counts_only_steps_that_read():
+    harness = Harness(step_tokens=50, runner={"cost": lambda tokens: tokens / 100})
+    harness.add(Request(text(0, 10), GREEDY))
+    harness.run(30)
+    harness.add(Request(text(1, 500), GREEDY))
+    harness.run(30)
+    assert harness.scheduler.statistics().prompt_rate == pytest.approx(100, rel=0.05)
+
+
 @dataclass
 class Counting:
     """A grammar that allows only the next token up, and knows none past the vocabulary's."""
