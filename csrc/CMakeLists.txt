@@ -3,8 +3,10 @@ add_library(windlass_kernels STATIC
   mailbox.cpp
   pool.cpp
   ops/all_reduce.cpp
+  ops/attend_spans.cpp
   ops/attention.cpp
   ops/experts.cpp
+  ops/latent_attention.cpp
   ops/linear.cpp
   ops/processor.cpp
   ops/products.cpp

@@ -1,4 +1,5 @@
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -95,11 +96,20 @@ void bind_processor(nb::module_& module) {
         for (const KernelSet* set : usable_kernel_sets()) names.emplace_back(set->name);
         return names;
       },
-      "Those that this CPU can run, best first.");
+      "Those that this CPU can run, best first. The last is only good for tests.");
 
   nb::class_<Processor>(module, "Processor")
-      .def(nb::init<int, const std::vector<int>&, std::string_view>(), "threads"_a, "processors"_a,
-           "instruction_set"_a)
+      .def(nb::init<int, const std::vector<int>&, std::string_view, int>(), "threads"_a,
+           "processors"_a, "instruction_set"_a, "pools"_a = 1)
+      .def(
+          "place_pages",
+          [](Processor& cpu, const std::vector<Array<uint8_t, 1>>& arrays) {
+            std::vector<std::span<uint8_t>> matrices;
+            for (const auto& array : arrays) matrices.push_back(span(array));
+            const nb::gil_scoped_release released;
+            cpu.place_pages(matrices);
+          },
+          "matrices"_array)
       .def(
           "dequantise_rows",
           [](Processor& cpu, const HeldMatrix& weights, const Indices& chosen, float scale,
@@ -180,6 +190,25 @@ void bind_program(nb::module_& module) {
           "qkv"_array, "queries"_a, "kv_heads"_a, "size"_a, "scale"_a, "interleaved"_a,
           "query_norm"_array.none(), "key_norm"_array.none(), "eps"_a, "kv"_array, "index"_array,
           "sequence"_array, "page_table"_array, "rotation"_array, "out"_array)
+      .def(
+          "latent_attention",
+          [](Program& program, OutArray queries, OutArray latents, std::array<int, 5> sizes,
+             float scale, bool interleaved, Array<const float, 1> norm, float eps, HeldMatrix keys,
+             HeldMatrix values, Array<Half, 2> kv, Indices index, Indices sequence,
+             Array<const int32_t, 2> page_table, InArray rotation, OutArray out) {
+            program.ops.emplace_back([=](Processor& cpu) {
+              const auto [count, plain, rotated, value, latent] = sizes;
+              const LatentHeads heads{count,  plain,       rotated,      value,
+                                      latent, scale,       interleaved,  span(norm),
+                                      eps,    keys.matrix, values.matrix};
+              const Batch batch{span(index), span(sequence), rows(page_table), rows(rotation)};
+              latent_attention(cpu, rows(queries), rows(latents), heads, rows(kv), batch,
+                               rows(out));
+            });
+          },
+          "queries"_array, "latents"_array, "sizes"_a, "scale"_a, "interleaved"_a, "norm"_array,
+          "eps"_a, "keys"_a, "values"_a, "kv"_array, "index"_array, "sequence"_array,
+          "page_table"_array, "rotation"_array, "out"_array)
       .def(
           "route",
           [](Program& program, InArray logits, bool normalise, bool sigmoid, OptionalVector bias,

@@ -10,9 +10,14 @@ constexpr int kGroup = 32;  // activations that share an int8 scale
 constexpr int kPageTokens = 64;
 constexpr int kHeadSizeUnit = 16;
 constexpr int kMaxHeadSize = 256;
-constexpr int kMaxQueryRows = 48;    // in one AttentionTask
+constexpr int kMaxLatentRow = 640;
+constexpr int kMaxQueryRows = 128;   // in one AttentionTask
 constexpr int kMaxStreamTokens = 4;  // past this, unpacking tiles beats streaming rows
 constexpr int kMaxTileRows = 32;
+constexpr int kMaxBlockTokens = 384;         // in one Product
+constexpr int kMaxProductRows = 512;         // likewise
+constexpr int kAmxPackTokens = 16;           // packed together
+constexpr size_t kWorkspaceBytes = 3 << 19;  // of a thread's own, which a kernel may overwrite
 
 using Half = uint16_t;
 struct FormatKernels;
@@ -24,6 +29,11 @@ struct Matrix {
   int rows;
   int columns;
   size_t row_bytes;
+  bool may_round = false;  // whether it and its inputs may be rounded to bfloat16
+
+  Matrix slice(int first_row, int count) const {
+    return {format, data + first_row * row_bytes, codebook, count, columns, row_bytes, may_round};
+  }
 };
 
 // out[token * stride + i] = weights[first_row + i] . inputs[token], for i below `rows`.
@@ -31,10 +41,14 @@ struct Matrix {
 struct Product {
   int first_row;
   int rows;
-  const void* const* inputs;  // rows of floats, or what `quantise` wrote if the format is quantised
+  int rows_ahead;  // that follow these and are wanted next, and so are worth prefetching
+  // Rows of floats, or what `quantise` wrote if the format is quantised. For AMX, the one pointer
+  // to what `pack` wrote.
+  const void* const* inputs;
   int tokens;
   float* out;
   size_t stride;
+  void* workspace;
 };
 
 struct FormatKernels {
@@ -42,15 +56,20 @@ struct FormatKernels {
   int block_weights;
   int block_bytes;
   int codebook_entries;
+  bool quantised;  // integer levels, and not floats
   void (*multiply)(const Matrix&, const Product&);
+  void (*multiply_amx)(const Matrix&, const Product&);  // only for a set that has AmxKernels
   void (*dequantise)(const Matrix&, int row, float* out);
 };
 
-// A page of one KV head is its keys as [size][kPageTokens], then its values as [kPageTokens][size].
+// A page of one KV head is its keys as [key_size][kPageTokens], then its values as
+// [kPageTokens][value_size]. A latent page is [kPageTokens][key_size]: values begin the keys.
 struct KvHead {
   Half* first_page;
   size_t page_stride;
-  int size;
+  int key_size;
+  int value_size;
+  bool latent;
   const int32_t* pages;  // one sequence's
 };
 
@@ -61,10 +80,21 @@ struct AttentionTask {
   int end;
   int rows;
   float scale;
+  bool resumes;  // from the `out` and `log2_weight` of other positions
+  void* workspace;
   const float* queries[kMaxQueryRows];
   int visible[kMaxQueryRows];  // positions below this; never falls from one row to the next
   float* out[kMaxQueryRows];
   float log2_weight[kMaxQueryRows];  // set by the kernel: of the sum that it divided by
+};
+
+struct AmxKernels {
+  size_t (*packed_bytes)(int tokens, int columns);
+  // Packs kAmxPackTokens of a block's tokens, or those that are left, from the one numbered
+  // `first`. `rows` starts at that one. The order of columns depends on the weights' kind.
+  void (*pack)(const float* const* rows, int first, int tokens, int columns, bool quantised,
+               void* out);
+  void (*attend)(AttentionTask&);  // for sizes that are multiples of 32
 };
 
 struct KernelSet {
@@ -78,12 +108,15 @@ struct KernelSet {
   void (*scale_into)(const float* x, float scale, bool accumulate, int size, float* out);
   void (*rotate)(float* head, const float* rotation, int pairs, bool interleaved);
   void (*store_kv)(const KvHead&, int position, const float* key, const float* value);
+  void (*load_latent)(const KvHead&, int position, float* out);
   void (*attend)(AttentionTask&);
+  const AmxKernels* amx;  // or null
 };
 
 namespace plain {
-extern const KernelSet kKernels;
-}
+// The second has AMX's tiles in software, so that any CPU can test what is built on them.
+extern const KernelSet kKernels, kKernelsWithAmx;
+}  // namespace plain
 namespace avx2 {
 extern const KernelSet kKernels;
 }
@@ -91,7 +124,7 @@ namespace avx_vnni {
 extern const KernelSet kKernels;
 }
 namespace avx512 {
-extern const KernelSet kKernels;
+extern const KernelSet kKernels, kKernelsWithAmx;
 }
 
 }  // namespace windlass

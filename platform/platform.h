@@ -60,6 +60,10 @@ class Memory {
   Region region_;
 };
 
+// Keeps the system from giving normal pages of a range a large one later, which would lie on one
+// NUMA node. A normal page goes to the node of the thread that first writes to it.
+void avoid_large_pages(std::span<const std::byte> range);
+
 // Owns a file descriptor or a Win32 handle.
 class Handle {
  public:

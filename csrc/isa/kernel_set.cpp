@@ -7,6 +7,12 @@
 #include "csrc/isa/stream.h"
 #include "csrc/isa/tiles.h"
 
+#if defined(__AVX512F__) || !defined(__AVX2__)
+#define WITH_AMX
+#include "csrc/isa/amx_attend.h"
+#include "csrc/isa/amx_product.h"
+#endif
+
 namespace windlass::WINDLASS_ISA {
 namespace {
 
@@ -45,29 +51,39 @@ void dequantise_levels(const Matrix& matrix, int row, float* out) {
 template <class Format>
 void dequantise_floats(const Matrix& matrix, int row, float* out) {
   const uint8_t* from = matrix.data + row * matrix.row_bytes;
-  for (int i = 0; i < matrix.columns; i += kLanes) {
-    const int count = min(kLanes, matrix.columns - i);
+  const int whole = matrix.columns / kLanes * kLanes, rest = matrix.columns - whole;
+  for (int i = 0; i < whole; i += kLanes) store(out + i, float_weights<Format>(from, i));
+  if constexpr (Format::kBlockWeights == 1) {
     uint8_t bytes[sizeof(Floats)] = {};
-    __builtin_memcpy(bytes, from + i * Format::kBlockBytes, count * Format::kBlockBytes);
-    const Floats weights = Format::decode(bytes);
-    __builtin_memcpy(out + i, &weights, count * sizeof(float));
+    __builtin_memcpy(bytes, from + whole * Format::kBlockBytes, rest * Format::kBlockBytes);
+    const Floats weights = Format::decode(bytes, 0);
+    __builtin_memcpy(out + whole, &weights, rest * sizeof(float));
   }
 }
 
 template <class Format>
 constexpr FormatKernels row(const char* name) {
-  const auto with = [&](auto product, auto dequantise) -> FormatKernels {
-    return {
-        name,      Format::kBlockWeights, Format::kBlockBytes, Format::kCodebookEntries, product,
-        dequantise};
-  };
-  if constexpr (Format::kBlockWeights == 1) {
-    return with(multiply<Format, FloatPiece<Format>, FloatTile>, dequantise_floats<Format>);
-  } else {
+  FormatKernels kernels{name,
+                        Format::kBlockWeights,
+                        Format::kBlockBytes,
+                        Format::kCodebookEntries,
+                        Format::kQuantised,
+                        nullptr,
+                        nullptr,
+                        nullptr};
+  if constexpr (Format::kQuantised) {
     using Tile =
         IntegerTile<widest_like(Format::kLargest, kGroupWords / Format::kParts), Format::kParts>;
-    return with(multiply<Format, QuantisedPiece<Format>, Tile>, dequantise_levels<Format>);
+    kernels.multiply = multiply<Format, QuantisedPiece<Format>, Tile>;
+    kernels.dequantise = dequantise_levels<Format>;
+  } else {
+    kernels.multiply = multiply<Format, FloatPiece<Format>, FloatTile>;
+    kernels.dequantise = dequantise_floats<Format>;
   }
+#if defined(WITH_AMX)
+  kernels.multiply_amx = multiply_amx<Format>;
+#endif
+  return kernels;
 }
 
 constexpr FormatKernels kFormats[] = {
@@ -77,25 +93,37 @@ constexpr FormatKernels kFormats[] = {
     row<Q6_K>("Q6_K"),     row<IQ1_S>("IQ1_S"),   row<IQ1_M>("IQ1_M"),     row<IQ2_XXS>("IQ2_XXS"),
     row<IQ2_XS>("IQ2_XS"), row<IQ2_S>("IQ2_S"),   row<IQ3_XXS>("IQ3_XXS"), row<IQ3_S>("IQ3_S"),
     row<IQ4_NL>("IQ4_NL"), row<IQ4_XS>("IQ4_XS"), row<MXFP4>("MXFP4"),     row<NVFP4>("NVFP4"),
+    row<F8_128>("F8_128"), row<Q4_128>("Q4_128"),
 };
+
+constexpr KernelSet kernel_set(const char* name, const AmxKernels* amx) {
+  return {
+      .name = name,
+      .formats = kFormats,
+      .format_count = sizeof kFormats / sizeof kFormats[0],
+      .quantised_bytes = quantised_bytes,
+      .quantise = quantise,
+      .rms_norm = rms_norm,
+      .swiglu = swiglu,
+      .scale_into = scale_into,
+      .rotate = rotate,
+      .store_kv = store_kv,
+      .load_latent = load_latent,
+      .attend = attend,
+      .amx = amx,
+  };
+}
 
 }  // namespace
 
 #define QUOTED(name) #name
 #define NAME_OF(isa) QUOTED(isa)
 
-const KernelSet kKernels = {
-    .name = NAME_OF(WINDLASS_ISA),
-    .formats = kFormats,
-    .format_count = sizeof kFormats / sizeof kFormats[0],
-    .quantised_bytes = quantised_bytes,
-    .quantise = quantise,
-    .rms_norm = rms_norm,
-    .swiglu = swiglu,
-    .scale_into = scale_into,
-    .rotate = rotate,
-    .store_kv = store_kv,
-    .attend = attend,
-};
+const KernelSet kKernels = kernel_set(NAME_OF(WINDLASS_ISA), nullptr);
+
+#if defined(WITH_AMX)
+constexpr AmxKernels kAmx{packed_bytes, pack, attend_amx};
+const KernelSet kKernelsWithAmx = kernel_set(kTuned ? "amx" : "plain_amx", &kAmx);
+#endif
 
 }  // namespace windlass::WINDLASS_ISA

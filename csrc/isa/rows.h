@@ -31,10 +31,16 @@ inline void rms_norm(const float* x, const float* weight, float eps, int size, f
   }
 }
 
+// Any size, but it reads whole vectors.
 inline void swiglu(const float* gate, const float* up, int size, float* out) {
   for (int i = 0; i < size; i += kLanes) {
     const Floats g = load<Floats>(gate + i);
-    store(out + i, g / (1.0f + exp2(g * -kLog2E)) * load<Floats>(up + i));
+    const Floats result = g / (1.0f + exp2(g * -kLog2E)) * load<Floats>(up + i);
+    if (i + kLanes <= size) {
+      store(out + i, result);
+    } else {
+      for (int lane = 0; lane < size - i; ++lane) out[i + lane] = result[lane];
+    }
   }
 }
 

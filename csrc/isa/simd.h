@@ -7,6 +7,8 @@
 
 #include <immintrin.h>
 
+#include <type_traits>
+
 #include "csrc/kernel_set.h"
 
 #define INLINE [[gnu::always_inline]] inline
@@ -149,8 +151,49 @@ INLINE Words widen(Halves x) {
 #endif
 }
 
+// A byte for each lane, with its sign extended.
+INLINE Halves load_signed_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return Halves(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+#else
+  return Halves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from))));
+#endif
+}
+
+// The top halves of the first vector's lanes, then those of the second's.
+INLINE Words join_tops(Words early, Words late) {
+#if defined(__AVX512F__)
+  const Words odd = lane_words([](int lane) { return 0x00030001 + lane * 0x00040004; });
+  return Words(_mm512_permutex2var_epi16(__m512i(early), __m512i(odd), __m512i(late)));
+#else
+  return Words(_mm256_permute4x64_epi64(
+      _mm256_packus_epi32(__m256i(early >> 16), __m256i(late >> 16)), 0xD8));
+#endif
+}
+
 #else
 #include "csrc/isa/simd_plain.h"
+#endif
+
+// byte_above_base(x, i) is this plus the i-th byte of each lane.
+constexpr float kByteBase = 32768;
+
+#if defined(__AVX512F__)
+INLINE Words merge_bytes(Words into, uint64_t mask, Words from, uint32_t places) {
+  const Words indices =
+      lane_words([&](int lane) INLINED { return places + lane % 4 * 0x04040404; });
+  return Words(_mm512_mask_shuffle_epi8(__m512i(into), mask * 0x1111111111111111, __m512i(from),
+                                        __m512i(indices)));
+}
+INLINE Floats byte_above_base(Words x, int i) {
+  if (i == 1) return Floats((x & 0xFF00) | Words(splat(kByteBase)));
+  return Floats(merge_bytes(Words(splat(kByteBase)), 0b0010, x, i << 8));
+}
+// In each lane, the top half of `low` below that of `high`.
+INLINE Words pair_tops(Words low, Words high) { return merge_bytes(high, 0b0011, low, 0x0302); }
+#else
+INLINE Floats byte_above_base(Words x, int i) { return to_floats(x >> 8 * i & 255) + kByteBase; }
+INLINE Words pair_tops(Words low, Words high) { return low >> 16 | (high & 0xFFFF0000); }
 #endif
 
 // ByteDot<kLargest, kSteps> sums, in each lane, the products of `kSteps` words of four weights with
@@ -250,6 +293,40 @@ INLINE void load_columns(Address of_lane, Words* out) {
     out[i] = load_quads([&](int quad) INLINED { return of_lane(4 * quad + i); });
   }
   transpose_quads(out);
+}
+
+// The same where each quad's four lanes read adjacent bytes, from of_quad(quad).
+template <class Address>
+INLINE void load_adjacent_columns(Address of_quad, Words* out) {
+#if defined(__AVX512F__)
+  const auto pick = [](Words a, Words b, auto index) INLINED {
+    return Words(_mm512_permutex2var_epi32(__m512i(a), __m512i(lane_words(index)), __m512i(b)));
+  };
+  UNROLL for (int i = 0; i < 4; i += 2) {
+    const auto two_columns = [&](int quad) INLINED {
+      return pick(load<Words>(of_quad(quad)), load<Words>(of_quad(quad + 1)),
+                  [&](int lane) INLINED { return lane % 8 * 4 + lane / 8 + i; });
+    };
+    const __m512i early = __m512i(two_columns(0)), late = __m512i(two_columns(2));
+    out[i] = Words(_mm512_shuffle_i32x4(early, late, 0x44));
+    out[i + 1] = Words(_mm512_shuffle_i32x4(early, late, 0xEE));
+  }
+#else
+  load_columns([&](int lane) INLINED { return of_quad(lane / 4) + lane % 4 * 16; }, out);
+#endif
+}
+
+// Calls put(i, column) for each i, where lane l of the column is the i-th word at of_lane(l).
+template <class Address, class Put>
+INLINE void transpose_square(Address of_lane, Put put) {
+  UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+    Words four[4];
+    load_columns(
+        [&](int lane)
+            INLINED { return reinterpret_cast<const uint8_t*>(of_lane(lane)) + 16 * quad; },
+        four);
+    UNROLL for (int i = 0; i < 4; ++i) put(4 * quad + i, four[i]);
+  }
 }
 
 template <class Combine>

@@ -67,3 +67,13 @@ template <class Pair>
 INLINE Floats spread_half_pairs(Pair of_octet) {
   return to_floats(each_lane<Halves>([&](int lane) { return Half(of_octet(0) >> lane % 2 * 16); }));
 }
+
+inline Halves load_signed_bytes(const void* from) {
+  return each_lane<Halves>([&](int lane) { return Half(static_cast<const int8_t*>(from)[lane]); });
+}
+
+inline Words join_tops(Words early, Words late) {
+  const Halves tops[] = {__builtin_convertvector(early >> 16, Halves),
+                         __builtin_convertvector(late >> 16, Halves)};
+  return load<Words>(tops);
+}

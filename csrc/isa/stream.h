@@ -9,99 +9,160 @@ namespace windlass::WINDLASS_ISA {
 // page at a time. So the next few pages are requested in turns, as if each were a stream.
 class ReadAhead {
  public:
-  explicit ReadAhead(const uint8_t* start) : at_(reinterpret_cast<uintptr_t>(start) & -kStep) {}
+  ReadAhead(const uint8_t* start, const uint8_t* horizon)
+      : at_(reinterpret_cast<uintptr_t>(start) & -kStep),
+        horizon_(reinterpret_cast<uintptr_t>(horizon)) {}
 
   INLINE void advance_to(const uint8_t* end) {
     for (; at_ < reinterpret_cast<uintptr_t>(end); at_ += kStep) {
       const uintptr_t turn = at_ % kWindow / kStep;
       const uintptr_t far =
           (at_ & -kWindow) + kWindow + turn % kPages * kPage + turn / kPages * kStep;
-      UNROLL for (uintptr_t line = 0; line < kStep; line += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(far + line), 0, 2);
-        __builtin_prefetch(reinterpret_cast<const void*>(at_ + kNear + line));
-      }
+      if (far < horizon_) fetch<2>(far);
+      fetch<3>(at_ + kNear);
     }
   }
 
  private:
   static constexpr uintptr_t kPage = 4096, kPages = 4, kWindow = kPages * kPage;
   static constexpr uintptr_t kStep = 256, kNear = 1024;
-  uintptr_t at_;
+
+  template <int kLocality>
+  INLINE static void fetch(uintptr_t at) {
+    UNROLL for (uintptr_t line = 0; line < kStep; line += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(at + line), 0, kLocality);
+    }
+  }
+
+  uintptr_t at_, horizon_;
 };
+
+template <class Format>
+INLINE Floats add_chunk(const typename Format::Result& weights, const QuantisedChunk& x,
+                        Floats sum) {
+  constexpr int kParts = Format::kParts, kSteps = kGroupWords / kParts;
+  UNROLL for (int part = 0; part < kParts; ++part) {
+    ByteDot<Format::kLargest, kSteps> dot;
+    UNROLL for (int step = 0; step < kSteps; ++step) {
+      dot.add(step, weights.levels[part * kSteps + step], x.levels[part * kSteps + step]);
+    }
+    sum = fma(weights.offset[part], x.sum<kParts>(part), sum);
+    sum = fma(to_floats(dot.sum), weights.scale[part] * x.scale, sum);
+  }
+  return sum;
+}
 
 // Adds one piece of a row to each token's sum.
 template <class Format>
 struct QuantisedPiece {
   static constexpr int kWeights = kChunk;
 
-  template <int kMostTokens>
-  INLINE static void add(const Matrix& matrix, const uint8_t* row, int chunk, bool whole,
+  template <bool kInline>
+  INLINE static void add(const Matrix& matrix, const uint8_t* row, int chunk,
                          const void* const* inputs, int tokens, Floats* sums) {
-    constexpr int kParts = Format::kParts, kSteps = kGroupWords / kParts;
     typename Format::Result weights;
-    if constexpr (kTuned && kMostTokens == 1) {
-      decode_chunk<Format>(matrix, row, chunk, whole, weights);
+    if constexpr (kInline) {
+      decode_chunk<Format>(matrix, row, chunk, true, weights);
     } else {
       decode_chunk_to_memory<Format>(matrix, row, chunk, weights);
     }
     for (int token = 0; token < tokens; ++token) {
       const QuantisedChunk& x = static_cast<const QuantisedChunk*>(inputs[token])[chunk];
-      UNROLL for (int part = 0; part < kParts; ++part) {
-        ByteDot<Format::kLargest, kSteps> dot;
-        UNROLL for (int step = 0; step < kSteps; ++step) {
-          dot.add(step, weights.levels[part * kSteps + step], x.levels[part * kSteps + step]);
-        }
-        sums[token] = fma(weights.offset[part], x.sum<kParts>(part), sums[token]);
-        sums[token] = fma(to_floats(dot.sum), weights.scale[part] * x.scale, sums[token]);
-      }
+      sums[token] = add_chunk<Format>(weights, x, sums[token]);
     }
   }
 };
 
 template <class Format>
 struct FloatPiece {
-  static constexpr int kWeights = kGroup;
+  static constexpr int kWeights = Format::kBlockWeights > kGroup ? Format::kBlockWeights : kGroup;
 
-  template <int kMostTokens>
-  INLINE static void add(const Matrix&, const uint8_t* row, int group, bool,
-                         const void* const* inputs, int tokens, Floats* sums) {
-    constexpr int kVectors = kGroup / kLanes;
-    Floats weights[kVectors];
-    UNROLL for (int i = 0; i < kVectors; ++i) {
-      weights[i] = Format::decode(row + (group * kGroup + i * kLanes) * Format::kBlockBytes);
-    }
-    for (int token = 0; token < tokens; ++token) {
-      const float* x = static_cast<const float*>(inputs[token]) + group * kGroup;
-      Floats dot = weights[0] * load<Floats>(x);
-      UNROLL for (int i = 1; i < kVectors; ++i) {
-        dot = fma(weights[i], load<Floats>(x + i * kLanes), dot);
+  template <bool>
+  INLINE static void add(const Matrix&, const uint8_t* row, size_t piece, const void* const* inputs,
+                         int tokens, Floats* sums) {
+    // Enough for one token's chain of sums to keep up with memory, and few enough for registers.
+    constexpr int kVectors = kWeights / kLanes < 8 ? kWeights / kLanes : 8;
+    const uint8_t* blocks = row + piece * (kWeights / Format::kBlockWeights * Format::kBlockBytes);
+    const Floats scale = splat(Format::scale(blocks, 0));
+    UNROLL for (int first = 0; first < kWeights; first += kVectors * kLanes) {
+      Floats weights[kVectors];
+      UNROLL for (int i = 0; i < kVectors; ++i) {
+        weights[i] = Format::decode(blocks, first + i * kLanes);
       }
-      sums[token] += dot;
+      for (int token = 0; token < tokens; ++token) {
+        const float* x = static_cast<const float*>(inputs[token]) + piece * kWeights + first;
+        Floats dot = weights[0] * load<Floats>(x);
+        UNROLL for (int i = 1; i < kVectors; ++i) {
+          dot = fma(weights[i], load<Floats>(x + i * kLanes), dot);
+        }
+        sums[token] = fma(dot, scale, sums[token]);
+      }
     }
   }
+};
+
+// Where rows end in the middle of a chunk, the ends of two rows share one, so no lane is idle.
+template <class Format>
+class SharedEnds {
+ public:
+  SharedEnds(const Matrix& matrix, const void* input) {
+    if (matrix.columns % kChunk != kChunk / 2) return;
+    const auto& last = static_cast<const QuantisedChunk*>(input)[matrix.columns / kChunk];
+    for (size_t at = 0; at < sizeof last; at += sizeof(Floats)) {
+      const Floats field = load<Floats>(reinterpret_cast<const uint8_t*>(&last) + at);
+      store(reinterpret_cast<uint8_t*>(&x_) + at, is_low() ? field : swap_quads(field, kQuads / 2));
+    }
+  }
+
+  // The sum over the end of row `i` of `count`, which must be asked for in order.
+  INLINE Floats sum(const Matrix& matrix, const uint8_t* row, int i, int count) {
+    if (i % 2) return is_low() ? swap_quads(both_, kQuads / 2) : Floats{};
+    typename Format::Result weights;
+    decode_two_ends<Format>(matrix, row, i + 1 < count ? matrix.row_bytes : 0, weights);
+    both_ = add_chunk<Format>(weights, x_, Floats{});
+    return is_low() ? both_ : Floats{};
+  }
+
+ private:
+  INLINE static Ints is_low() { return by_group(1, kLanes) < kLanes / 2; }
+
+  QuantisedChunk x_;
+  Floats both_{};
+};
+
+struct NoSharedEnds {
+  NoSharedEnds(const Matrix&, const void*) {}
+  INLINE Floats sum(const Matrix&, const uint8_t*, int, int) { return Floats{}; }
 };
 
 template <class Format, class Piece, int kMostTokens>
 void stream_rows(const Matrix matrix, const Product product) {
   constexpr int kPieceBytes = Piece::kWeights / Format::kBlockWeights * Format::kBlockBytes;
+  constexpr bool kMayEndInsidePiece = Format::kQuantised && kChunk > Format::kBlockWeights;
+  constexpr bool kMayShareEnds = kMayEndInsidePiece && kMostTokens == 1;
   const int tokens = kMostTokens == 1 ? 1 : product.tokens;
-  const int whole_pieces = matrix.columns / Piece::kWeights;
+  const int whole_pieces = matrix.columns / Piece::kWeights,
+            rest = matrix.columns % Piece::kWeights;
+  const bool shares_ends = kMayShareEnds && rest == kChunk / 2;
   const void* inputs[kMostTokens];
   for (int token = 0; token < tokens; ++token) inputs[token] = product.inputs[token];
+  std::conditional_t<kMayShareEnds, SharedEnds<Format>, NoSharedEnds> ends(matrix, inputs[0]);
   const uint8_t* row = matrix.data + product.first_row * matrix.row_bytes;
-  ReadAhead ahead(row);
+  ReadAhead ahead(row, row + (product.rows + product.rows_ahead) * matrix.row_bytes);
 
   for (int i = 0; i < product.rows; ++i, row += matrix.row_bytes) {
     Floats sums[kMostTokens] = {};
     for (int piece = 0; piece < whole_pieces; ++piece) {
       ahead.advance_to(row + piece * kPieceBytes);
-      Piece::template add<kMostTokens>(matrix, row, piece, true, inputs, tokens, sums);
+      Piece::template add<kMostTokens == 1>(matrix, row, piece, inputs, tokens, sums);
     }
-    constexpr bool kMayEndInsidePiece =
-        Piece::kWeights > kGroup && Piece::kWeights > Format::kBlockWeights;
-    if (kMayEndInsidePiece && matrix.columns % Piece::kWeights) {
+    if (kMayEndInsidePiece && rest) {
       ahead.advance_to(row + whole_pieces * kPieceBytes);
-      Piece::template add<kMostTokens>(matrix, row, whole_pieces, false, inputs, tokens, sums);
+      if (shares_ends) {
+        sums[0] += ends.sum(matrix, row, i, product.rows);
+      } else {
+        Piece::template add<false>(matrix, row, whole_pieces, inputs, tokens, sums);
+      }
     }
     for (int token = 0; token < tokens; ++token) {
       product.out[token * product.stride + i] = sum_lanes(sums[token]);

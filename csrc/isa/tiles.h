@@ -2,6 +2,7 @@
 // level-1 cache, and a micro-kernel that knows no format runs over it.
 #pragma once
 
+#include "csrc/isa/formats/floats.h"
 #include "csrc/isa/panel.h"
 #include "csrc/isa/quantise.h"
 
@@ -50,14 +51,9 @@ struct IntegerTile {
 
   [[gnu::noinline]] void transpose(const Decoded<kParts>* decoded, int first_group, int v) {
     for (int field = 0; field < kFields; ++field) {
-      UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        const int at = field * sizeof(Words) + 16 * quad;
-        Words four[4];
-        load_columns([&](int lane)
-                         INLINED { return reinterpret_cast<const uint8_t*>(decoded + lane) + at; },
-                     four);
-        UNROLL for (int i = 0; i < 4; ++i) groups[first_group + 4 * quad + i][field][v] = four[i];
-      }
+      transpose_square(
+          [&](int lane) INLINED { return reinterpret_cast<const Words*>(decoded + lane) + field; },
+          [&](int i, Words column) INLINED { groups[first_group + i][field][v] = column; });
     }
   }
 
@@ -128,16 +124,10 @@ struct FloatTile {
       for (int column = 0; column < columns; column += kLanes) {
         Floats decoded[kLanes];
         UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-          const uint8_t* row = rows[v * kLanes + lane];
-          decoded[lane] = Format::decode(row + (first_column + column) * Format::kBlockBytes);
+          decoded[lane] = float_weights<Format>(rows[v * kLanes + lane], first_column + column);
         }
-        UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-          Words four[4];
-          load_columns([&](int lane)
-                           INLINED { return reinterpret_cast<float*>(decoded + lane) + 4 * quad; },
-                       four);
-          UNROLL for (int i = 0; i < 4; ++i) values[column + 4 * quad + i][v] = four[i];
-        }
+        transpose_square([&](int lane) INLINED { return decoded + lane; },
+                         [&](int i, Words each) INLINED { values[column + i][v] = each; });
       }
     }
   }

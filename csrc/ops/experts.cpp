@@ -37,40 +37,102 @@ struct Slots {
   }
 };
 
-// Down products wait in memory until they are added up, so only a wave of them is made at a time.
-size_t blocks_in_wave(std::span<const ExpertBlock> blocks, int width) {
-  constexpr int64_t kWaveFloats = 1 << 20;
-  size_t count = 1;
-  while (count < blocks.size() &&
-         int64_t{blocks[count].tokens.first - blocks[0].tokens.first} * width < kWaveFloats) {
-    ++count;
-  }
-  return count;
-}
-
-void add_down_products(Processor& cpu, const Activations& gated, std::span<const ExpertBlock> wave,
-                       const Slots& slots, float scale, Output out) {
-  const int start = wave.front().tokens.first;
-  const int count = wave.back().tokens.first + wave.back().tokens.count - start;
-  // The extra line keeps rows from sharing cache sets.
-  const int stride = round_up(out.width, kMaxTileRows) + 16;
-  const Output products{cpu.products.take<float>(size_t(count) * stride), count, stride};
-  each_piece(cpu, wave, out.width, [&](ExpertBlock block, int first, int rows, int) {
-    const TokenBlock tokens{block.tokens.first, block.tokens.count};
-    multiply_into(block.expert->down, first, rows, gated, tokens,
-                  {products[tokens.first - start] + first, tokens.count, stride});
-  });
-
-  // A task owns some columns of the output and adds every expert to them, in a fixed order.
-  const int step = round_up(divide_up(out.width, cpu.pool.threads()), 128);
-  cpu.pool.run(divide_up(out.width, step), [&](int task, int) {
-    const int first = task * step, columns = std::min(step, out.width - first);
-    for (int slot = start; slot < start + count; ++slot) {
-      cpu.kernels.scale_into(products[slot - start] + first, scale * slots.weight[slot], true,
-                             columns, out[slots.token[slot]] + first);
+// Calls visit(first, count) for runs of blocks with about `floats` of that width in all.
+template <class Visit>
+void each_wave(std::span<const TokenBlock> blocks, int width, int64_t floats, const Visit& visit) {
+  for (int first = 0, end; first < std::ssize(blocks); first = end) {
+    for (end = first + 1; end < std::ssize(blocks); ++end) {
+      if (int64_t{blocks[end].first - blocks[first].first} * width >= floats) break;
     }
-  });
+    visit(first, end - first);
+  }
 }
+
+int slots_of(std::span<const TokenBlock> blocks) {
+  return blocks.back().first + blocks.back().count - blocks.front().first;
+}
+
+struct Mixture {
+  // Inputs and products wait in memory between stages, so only a wave of them is made at a time.
+  static constexpr int64_t kInputFloats = 1 << 23, kProductFloats = 1 << 20;
+
+  Processor& cpu;
+  Input x;
+  const Slots& slots;
+  float scale;
+  Output out;
+
+  // Blocks of slots, and each one's expert.
+  void run(std::span<const TokenBlock> blocks, const Expert* const* experts) const {
+    const int start = blocks[0].first, count = slots_of(blocks), width = experts[0]->gate.rows;
+    const Output inner{cpu.intermediate.take<float>(size_t(count) * width), count, width};
+    std::vector<TokenBlock> inner_blocks;
+    std::vector<Pass> gates, downs;
+    for (int block = 0; block < std::ssize(blocks); ++block) {
+      inner_blocks.push_back({blocks[block].first - start, blocks[block].count});
+      gates.push_back({&experts[block]->gate, block});
+      downs.push_back({&experts[block]->down, block});
+    }
+    const Matrix readers[] = {experts[0]->gate, experts[0]->up};
+    const Activations inputs(cpu, cpu.inputs, x, blocks, readers);
+    const EachPiece gating(cpu, inputs, gates, [&](const Piece& piece) {
+      const Expert& expert = *experts[piece.block];
+      const TokenBlock& rows = inner_blocks[piece.block];
+      multiply_gated(cpu, inputs, expert.gate, expert.up, piece,
+                     inner.rows(rows.first, rows.count));
+    });
+    const Activations gated(cpu, cpu.inner_inputs, inner, inner_blocks, {&experts[0]->down, 1});
+
+    each_wave(blocks, out.width, kProductFloats, [&](int first, int size) {
+      const auto passes = std::span(downs).subspan(first, size);
+      if (first > 0) return add_down_products(gated, blocks, passes);
+      add_down_products(gated, blocks, passes, inputs.stage(), gating.stage(), gated.stage());
+    });
+  }
+
+  template <class... Earlier>
+  void add_down_products(const Activations& gated, std::span<const TokenBlock> blocks,
+                         std::span<const Pass> passes, const Earlier&... earlier) const {
+    const auto wave = blocks.subspan(passes[0].block, passes.size());
+    const int start = wave[0].first, count = slots_of(wave);
+    if (wave.size() == 1) {
+      const EachPiece adding(cpu, gated, passes, [&](const Piece& piece) {
+        add(gated.multiply(*passes[0].matrix, piece), start, piece.first_row);
+      });
+      return cpu.pool.run({earlier..., adding.stage()});
+    }
+    // The extra line keeps rows from sharing cache sets.
+    const int stride = round_up(out.width, kMaxTileRows) + 16;
+    const Output products{cpu.products.take<float>(size_t(count) * stride), count, out.width,
+                          stride};
+    const EachPiece multiplying(cpu, gated, passes, [&](const Piece& piece) {
+      const TokenBlock& block = wave[piece.pass];
+      gated.multiply_into(
+          *passes[piece.pass].matrix, piece,
+          products.rows(block.first - start, block.count).columns(piece.first_row, piece.rows));
+    });
+    // A task owns some columns of the output and adds every expert to them, in a fixed order.
+    const int step = round_up(divide_up(out.width, cpu.pool.threads()), 64);
+    const auto adding = [&](Claim claim) {
+      const int column = claim.task * step;
+      add(products.columns(column, std::min(step, out.width - column)), start, column);
+    };
+    cpu.pool.run({earlier..., multiplying.stage(), Stage(divide_up(out.width, step), adding)});
+  }
+
+  void add(Input products, int first_slot, int column) const {
+    for (int i = 0, slot = first_slot; i < products.count; ++i, ++slot) {
+      // A token's row is seldom next to the last one's, or in the cache.
+      const int upcoming = std::min(i + 2, products.count - 1);
+      for (int at = 0; at < products.width; at += 16) {
+        __builtin_prefetch(out[slots.token[first_slot + upcoming]] + column + at);
+        __builtin_prefetch(products[upcoming] + at);
+      }
+      cpu.kernels.scale_into(products[i], scale * slots.weight[slot], true, products.width,
+                             out[slots.token[slot]] + column);
+    }
+  }
+};
 
 }  // namespace
 
@@ -98,24 +160,20 @@ void mix_experts(Processor& cpu, Input x, const ExpertBank& bank, Rows<const int
   require(experts.count == x.count && weights.is(x.count, experts.width) &&
               out.is(x.count, shape.down.rows),
           "a mixture's routing and outputs must match its tokens and weights");
+  require(shape.up.rows == shape.gate.rows, "an expert's gate and up must have the same shape");
   const Slots slots(bank, experts, weights);
-  std::vector<ExpertBlock> blocks;
-  for (int e = 0; e < bank.size(); ++e) {
-    const int start = slots.expert_starts[e];
-    each_token_block(start, slots.expert_starts[e + 1] - start, x.width, [&](int first, int count) {
-      blocks.push_back({&bank[e], {first, count, slots.token.data()}});
-    });
+  std::vector<TokenBlock> blocks;
+  std::vector<const Expert*> of_block;
+  for (int place = 0; place < bank.size(); ++place) {
+    const int start = slots.expert_starts[place], count = slots.expert_starts[place + 1] - start;
+    if (count == 0) continue;
+    add_token_blocks(cpu, shape.gate, {start, count, slots.token.data()}, blocks);
+    of_block.resize(blocks.size(), &bank[place]);
   }
-  const int slot_count = slots.expert_starts.back(), inner = shape.gate.rows;
-  const Output gated{cpu.intermediate.take<float>(size_t(slot_count) * inner), slot_count, inner};
-  multiply_gated(cpu, x, blocks, gated);
-
-  const Activations inputs(cpu, gated, {&shape.down, 1});
-  for (std::span<const ExpertBlock> left = blocks; !left.empty();) {
-    const auto wave = left.first(blocks_in_wave(left, out.width));
-    add_down_products(cpu, inputs, wave, slots, scale, out);
-    left = left.subspan(wave.size());
-  }
+  const Mixture mixture{cpu, x, slots, scale, out};
+  each_wave(blocks, x.width, Mixture::kInputFloats, [&](int first, int count) {
+    mixture.run(std::span(blocks).subspan(first, count), &of_block[first]);
+  });
 }
 
 }  // namespace windlass

@@ -5,45 +5,71 @@ namespace windlass {
 
 void linear(Processor& cpu, Input x, std::span<const Matrix> weights, Vector bias, float scale,
             bool accumulate, Output out) {
-  int width = 0;
-  for (const Matrix& matrix : weights) width += matrix.rows;
-  require(out.is(x.count, width) && (bias.empty() || std::ssize(bias) == width),
+  std::vector<int> columns{0};
+  for (const Matrix& matrix : weights) columns.push_back(columns.back() + matrix.rows);
+  require(!weights.empty() && out.is(x.count, columns.back()) &&
+              (bias.empty() || std::ssize(bias) == out.width),
           "a product's outputs must match its weights");
-  const Activations inputs(cpu, x, weights);
-
   std::vector<TokenBlock> blocks;
-  each_token_block(0, x.count, x.width,
-                   [&](int first, int count) { blocks.push_back({first, count}); });
-  if (blocks.empty()) return;
-  const int step = rows_per_task(cpu, width * std::ssize(blocks), blocks[0].count);
-  int tasks_each = 0;
-  for (const Matrix& matrix : weights) tasks_each += divide_up(matrix.rows, step);
+  add_token_blocks(cpu, weights[0], {0, x.count}, blocks);
+  std::vector<Pass> passes;
+  for (int block = 0; block < std::ssize(blocks); ++block) {
+    for (const Matrix& matrix : weights) passes.push_back({&matrix, block});
+  }
 
-  cpu.pool.run(tasks_each * static_cast<int>(blocks.size()), [&](int task, int thread) {
-    const TokenBlock tokens = blocks[task / tasks_each];
-    const Matrix* matrix = weights.data();
-    int first = task % tasks_each * step, column = 0;
-    for (; first >= matrix->rows; ++matrix) {
-      first -= round_up(matrix->rows, step);
-      column += matrix->rows;
-    }
-    column += first;
-    const int rows = std::min(step, matrix->rows - first);
-    const Output product = multiply(*matrix, first, rows, inputs, tokens, cpu.block(thread, 0));
-    for (int i = 0; i < tokens.count; ++i) {
-      if (!bias.empty()) cpu.kernels.scale_into(&bias[column], 1, true, rows, product[i]);
-      cpu.kernels.scale_into(product[i], scale, accumulate, rows, out[tokens.first + i] + column);
+  const Activations inputs(cpu, cpu.inputs, x, blocks, weights);
+  const EachPiece products(cpu, inputs, passes, [&](const Piece& piece) {
+    const size_t which = piece.pass % weights.size();
+    const int column = columns[which] + piece.first_row, first = blocks[piece.block].first;
+    const Output product = inputs.multiply(weights[which], piece);
+    for (int i = 0; i < product.count; ++i) {
+      if (!bias.empty()) cpu.kernels.scale_into(&bias[column], 1, true, piece.rows, product[i]);
+      cpu.kernels.scale_into(product[i], scale, accumulate, piece.rows, out[first + i] + column);
     }
   });
+  cpu.pool.run({inputs.stage(), products.stage()});
 }
 
 void gated(Processor& cpu, Input x, const Matrix& gate, const Matrix& up, Output out) {
-  require(out.count == x.count, "a gated product needs an output for each token");
-  const Expert mlp{gate, up, {}};
-  std::vector<ExpertBlock> blocks;
-  each_token_block(0, x.count, x.width,
-                   [&](int first, int count) { blocks.push_back({&mlp, {first, count}}); });
-  multiply_gated(cpu, x, blocks, out);
+  require(out.is(x.count, gate.rows) && up.rows == gate.rows,
+          "a gated product's outputs must match its weights");
+  std::vector<TokenBlock> blocks;
+  add_token_blocks(cpu, gate, {0, x.count}, blocks);
+  std::vector<Pass> passes;
+  for (int block = 0; block < std::ssize(blocks); ++block) passes.push_back({&gate, block});
+
+  const Matrix readers[] = {gate, up};
+  const Activations inputs(cpu, cpu.inputs, x, blocks, readers);
+  const EachPiece products(cpu, inputs, passes, [&](const Piece& piece) {
+    const TokenBlock& tokens = blocks[piece.block];
+    multiply_gated(cpu, inputs, gate, up, piece, out.rows(tokens.first, tokens.count));
+  });
+  cpu.pool.run({inputs.stage(), products.stage()});
+}
+
+void linear_by_head(Processor& cpu, Input x, const Matrix& weights, int heads, Output out) {
+  const int tokens = x.count / heads, rows = weights.rows / heads;
+  std::vector<int> gather;
+  gather.reserve(x.count);
+  for (int head = 0; head < heads; ++head) {
+    for (int token = 0; token < tokens; ++token) gather.push_back(token * heads + head);
+  }
+  std::vector<TokenBlock> blocks;
+  std::vector<Pass> passes;
+  for (int head = 0; head < heads; ++head) {
+    add_token_blocks(cpu, weights, {head * tokens, tokens, gather.data()}, blocks);
+    while (passes.size() < blocks.size()) {
+      passes.push_back({&weights, static_cast<int>(passes.size()), head * rows, rows});
+    }
+  }
+
+  const Activations inputs(cpu, cpu.inputs, x, blocks, {&weights, 1});
+  const EachPiece products(cpu, inputs, passes, [&](const Piece& piece) {
+    const TokenBlock& block = blocks[piece.block];
+    float* first = out[gather[block.first]] + piece.first_row % rows;
+    inputs.multiply_into(weights, piece, {first, block.count, piece.rows, heads * out.stride});
+  });
+  cpu.pool.run({inputs.stage(), products.stage()});
 }
 
 }  // namespace windlass

@@ -1,5 +1,5 @@
 // The ops of engine/kernels/ops.py, shared out over the pool. Each throws std::invalid_argument
-// for shapes or indices that do not fit. No result depends on the number of threads.
+// for shapes or indices that do not fit. No result depends on the number of threads or pools.
 #pragma once
 
 #include <span>
@@ -59,6 +59,15 @@ struct Heads {
   float eps;
 };
 
+struct LatentHeads {
+  int queries, plain, rotated, value, latent;
+  float scale;
+  bool interleaved;
+  Vector latent_norm;
+  float eps;
+  Matrix keys, values;
+};
+
 struct Gating {
   bool normalise;
   bool sigmoid = false;
@@ -79,8 +88,12 @@ void rms_norm(Processor&, Input x, Vector weight, float eps, Output);
 void linear(Processor&, Input x, std::span<const Matrix> weights, Vector bias, float scale,
             bool accumulate, Output);
 void gated(Processor&, Input x, const Matrix& gate, const Matrix& up, Output);
+// `x` and `out` have a row for each token and head, and `weights` a multiple of 32 for each head.
+void linear_by_head(Processor&, Input x, const Matrix& weights, int heads, Output);
 // `kv` has a row for each page.
 void attention(Processor&, Output qkv, const Heads&, Rows<Half> kv, const Batch&, Output);
+void latent_attention(Processor&, Output queries, Output latents, const LatentHeads&, Rows<Half> kv,
+                      const Batch&, Output);
 void route(Processor&, Input logits, const Gating&, Rows<int32_t> experts, Output weights);
 // Experts that the bank lacks are skipped.
 void mix_experts(Processor&, Input x, const ExpertBank&, Rows<const int32_t> experts, Input weights,

@@ -18,18 +18,20 @@ const KernelSet& kernel_set(std::string_view name) {
 std::vector<const KernelSet*> usable_kernel_sets() {
   const platform::CpuFeatures cpu = platform::cpu_features();
   std::vector<const KernelSet*> sets;
+  if (platform::request_amx()) sets.push_back(&avx512::kKernelsWithAmx);
   if (cpu.avx2 && cpu.avx512_vnni) sets.push_back(&avx512::kKernels);
   if (cpu.avx2 && cpu.avx_vnni) sets.push_back(&avx_vnni::kKernels);
   if (cpu.avx2) sets.push_back(&avx2::kKernels);
   sets.push_back(&plain::kKernels);
+  sets.push_back(&plain::kKernelsWithAmx);
   return sets;
 }
 
 Processor::Processor(int threads, const std::vector<int>& processors,
-                     std::string_view instruction_set)
+                     std::string_view instruction_set, int pools)
     : kernels(kernel_set(instruction_set)),
-      pool(threads, processors),
-      blocks_(sizeof(float) * kBlockFloats * 2 * threads, platform::Pages::kLarge) {}
+      pool(threads, processors, pools),
+      thread_memory_(kThreadBytes * threads, platform::Pages::kLarge) {}
 
 Matrix Processor::matrix(std::string_view format, const uint8_t* data, size_t bytes, int rows,
                          int columns, const int32_t* codebook, size_t codebook_entries) const {
@@ -40,9 +42,29 @@ Matrix Processor::matrix(std::string_view format, const uint8_t* data, size_t by
         codebook_entries != size_t(row.codebook_entries)) {
       throw std::invalid_argument("the data do not fit the matrix's shape and format");
     }
-    return {&row, data, codebook, rows, columns, row_bytes};
+    // Small matrices of floats are routers, where rounding would change the choice of experts.
+    const bool may_round = row.quantised || (format != "F32" && rows >= 512);
+    return {&row, data, codebook, rows, columns, row_bytes, may_round};
   }
   throw std::invalid_argument("no CPU decoder for " + std::string(format));
+}
+
+void Processor::place_pages(std::span<const std::span<uint8_t>> matrices) {
+  constexpr size_t kPage = 4096;
+  const int teams = pool.teams(), count = static_cast<int>(matrices.size());
+  if (teams == 1) return;
+  const auto touch = [&](Claim claim) {
+    const std::span<uint8_t> bytes = matrices[claim.task % count];
+    const auto edge = [&](int team) { return bytes.size() * team / teams; };
+    for (size_t at = edge(claim.task / count); at < edge(claim.task / count + 1); at += kPage) {
+      volatile uint8_t& byte = bytes[at];
+      byte = 0;
+    }
+  };
+  for (const auto bytes : matrices) platform::avoid_large_pages(std::as_bytes(bytes));
+  Stage stage(teams * count, touch);
+  stage.stays_in_team = true;
+  pool.run({stage});
 }
 
 }  // namespace windlass

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,7 +16,7 @@ namespace windlass {
 constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int unit) { return divide_up(a, unit) * unit; }
 
-// Those that this CPU can run, best first.
+// Those that this CPU can run, best first. The last is only good for tests.
 std::vector<const KernelSet*> usable_kernel_sets();
 
 // Memory that grows to the largest request, and keeps nothing when it does.
@@ -35,18 +36,28 @@ class Scratch {
 };
 
 struct Processor {
-  // Floats in each of a thread's two blocks of results.
-  static constexpr int kBlockFloats = 32768;
+  // Floats in each of a thread's two blocks of results, besides the padding of rows.
+  static constexpr int kBlockFloats = 1 << 17;
 
-  Processor(int threads, const std::vector<int>& processors, std::string_view instruction_set);
+  Processor(int threads, const std::vector<int>& processors, std::string_view instruction_set,
+            int pools = 1);
 
   // Throws unless the bytes are exactly such a matrix.
   Matrix matrix(std::string_view format, const uint8_t* data, size_t bytes, int rows, int columns,
                 const int32_t* codebook, size_t codebook_entries) const;
 
   float* block(int thread, int which) const {
-    return reinterpret_cast<float*>(blocks_.data()) + size_t{kBlockFloats} * (2 * thread + which);
+    return reinterpret_cast<float*>(own_memory(thread) + which * kBlockBytes);
   }
+  void* workspace(int thread) const { return own_memory(thread) + 2 * kBlockBytes; }
+
+  // Fewer tokens are as quick without, and then round as they do on a GPU.
+  bool uses_amx(const Matrix& matrix, int tokens) const {
+    return kernels.amx && matrix.may_round && tokens > 8;
+  }
+
+  // Touches the fresh memory of matrices, so that each team's rows come to lie on its NUMA node.
+  void place_pages(std::span<const std::span<uint8_t>> matrices);
 
   // Calls work(row) for each row, in tasks large enough to be worth handing over.
   template <class Work>
@@ -59,10 +70,16 @@ struct Processor {
 
   const KernelSet& kernels;
   Pool pool;
-  Scratch quantised, intermediate, products;
+  Scratch inputs, inner_inputs, intermediate, products, partials;
 
  private:
-  platform::Memory blocks_;
+  static constexpr size_t kThreadBytes = 4 << 20, kBlockBytes = 5 << 17;
+  static_assert(sizeof(float) * (kBlockFloats + 16 * kMaxBlockTokens) <= kBlockBytes &&
+                2 * kBlockBytes + kWorkspaceBytes <= kThreadBytes);
+
+  std::byte* own_memory(int thread) const { return thread_memory_.data() + thread * kThreadBytes; }
+
+  platform::Memory thread_memory_;
 };
 
 }  // namespace windlass

@@ -1,62 +1,169 @@
 #include "csrc/ops/products.h"
-namespace windlass {
 
-Activations::Activations(Processor& cpu, Input x, std::span<const Matrix> readers)
-    : x_(x), quantised_bytes_(cpu.kernels.quantised_bytes(x.width)) {
-  bool quantise = false;
+namespace windlass {
+namespace {
+
+int rows_per_piece(const Processor& cpu, const Matrix& matrix, int tokens, int64_t all_rows) {
+  const auto share = [&](int tasks_per_thread, int unit, int most) {
+    const int64_t rows = all_rows / (tasks_per_thread * cpu.pool.threads());
+    return static_cast<int>(std::max<int64_t>(std::min<int64_t>(rows, most) / unit, 1) * unit);
+  };
+  // A stage ends with its last task, so tasks are short.
+  if (tokens <= kMaxStreamTokens) {
+    constexpr size_t kMostBytes = 48 << 10;
+    return share(12, 4, std::min<size_t>(kMostBytes / matrix.row_bytes, kMaxProductRows));
+  }
+  // Each piece reads all of its block's activations, which AMX does too quickly for few rows.
+  const int room = std::min(Processor::kBlockFloats / tokens, kMaxProductRows);
+  const bool few = cpu.uses_amx(matrix, tokens) && tokens * matrix.columns > 1 << 18;
+  return share(few ? 4 : 16, kMaxTileRows, room);
+}
+
+}  // namespace
+
+void add_token_blocks(const Processor& cpu, const Matrix& matrix, TokenBlock tokens,
+                      std::vector<TokenBlock>& out) {
+  // The other micro-kernels keep a block's whole rows in the level-2 cache, and their token counts
+  // divide 12.
+  const bool amx = cpu.uses_amx(matrix, tokens.count);
+  const int most = amx ? kMaxBlockTokens : std::clamp(256 * 1024 / matrix.columns, 96, 256);
+  for (int left = divide_up(tokens.count, most); tokens.count > 0; --left) {
+    const int count =
+        std::min(tokens.count, round_up(divide_up(tokens.count, left), amx ? 32 : 12));
+    out.push_back({tokens.first, count, tokens.gather});
+    tokens.first += count;
+    tokens.count -= count;
+  }
+}
+
+Activations::Activations(Processor& cpu, Scratch& scratch, Input x,
+                         std::span<const TokenBlock> blocks, std::span<const Matrix> readers)
+    : blocks(blocks),
+      cpu_(cpu),
+      x_(x),
+      level_bytes_(cpu.kernels.quantised_bytes(x.width)),
+      offsets_(blocks.size()) {
   for (const Matrix& reader : readers) {
     require(reader.columns == x.width && x.width % kGroup == 0,
             "a product's inputs must match its weights, and be a multiple of 32");
-    quantise |= reader.format->block_weights > 1;
   }
-  if (!quantise) return;
-  quantised_ = cpu.quantised.take<std::byte>(quantised_bytes_ * x.count);
-  cpu.each_row(x.count, x.width, [&](int row) {
-    cpu.kernels.quantise(x[row], x.width, quantised_ + row * quantised_bytes_);
-  });
+  size_t bytes = 0;
+  tasks_.reserve(blocks.size());
+  for (int block = 0; block < std::ssize(blocks); ++block) {
+    const int tokens = blocks[block].count;
+    for (const Matrix& reader : readers) {
+      const Form form = form_for(reader, tokens);
+      if (form == kFloats || offsets_[block].of[form] >= 0) continue;
+      offsets_[block].of[form] = bytes;
+      bytes +=
+          form == kLevels ? level_bytes_ * tokens : cpu.kernels.amx->packed_bytes(tokens, x.width);
+      const int step = form == kLevels ? divide_up(2048, x.width) : kAmxPackTokens;
+      for (int first = 0; first < tokens; first += step) {
+        tasks_.push_back({block, form, first, std::min(step, tokens - first)});
+      }
+    }
+  }
+  memory_ = scratch.take<std::byte>(bytes);
 }
 
-int rows_per_task(const Processor& cpu, int64_t rows, int tokens) {
-  // A job ends with its last task, so tasks are short.
-  constexpr int kTasksPerThread = 16;
-  constexpr int kMostRows = 512;
-  const int unit = tokens <= kMaxStreamTokens ? 16 : kMaxTileRows;
-  const int room = Processor::kBlockFloats / std::max(1, tokens) / kMaxTileRows * kMaxTileRows;
-  const int64_t share = rows / (kTasksPerThread * cpu.pool.threads()) / unit * unit;
-  return static_cast<int>(std::clamp<int64_t>(share, unit, std::min(room, kMostRows)));
+Activations::Form Activations::form_for(const Matrix& reader, int tokens) const {
+  const bool quantised = reader.format->quantised;
+  if (cpu_.uses_amx(reader, tokens)) return quantised ? kPackedForLevels : kPackedForFloats;
+  return quantised ? kLevels : kFloats;
 }
 
-void multiply_into(const Matrix& matrix, int first_row, int rows, const Activations& x,
-                   TokenBlock tokens, Output out) {
+const float* Activations::row(const TokenBlock& block, int token) const {
+  return x_[block.gather ? block.gather[block.first + token] : block.first + token];
+}
+
+void Activations::operator()(Claim claim) const {
+  const auto [place, form, first, count] = tasks_[claim.task];
+  const TokenBlock& block = blocks[place];
+  std::byte* out = memory_ + offsets_[place].of[form];
+  if (form == kLevels) {
+    for (int token = first; token < first + count; ++token) {
+      cpu_.kernels.quantise(row(block, token), x_.width, out + token * level_bytes_);
+    }
+    return;
+  }
+  const float* rows[kAmxPackTokens];
+  for (int i = 0; i < count; ++i) rows[i] = row(block, first + i);
+  cpu_.kernels.amx->pack(rows, first, block.count, x_.width, form == kPackedForLevels, out);
+}
+
+void Activations::multiply_into(const Matrix& matrix, const Piece& piece, Output out) const {
+  const TokenBlock& block = blocks[piece.block];
+  const Form form = form_for(matrix, block.count);
+  const bool packed = form != kFloats && form != kLevels;
   const void* inputs[kMaxBlockTokens];
-  for (int i = 0; i < tokens.count; ++i) {
-    inputs[i] = x.row(matrix, tokens.gather ? tokens.gather[tokens.first + i] : tokens.first + i);
+  for (int i = 0; i < (packed ? 1 : block.count); ++i) {
+    inputs[i] = form == kFloats ? static_cast<const void*>(row(block, i))
+                                : memory_ + offsets_[piece.block].of[form] + i * level_bytes_;
   }
-  matrix.format->multiply(matrix,
-                          {first_row, rows, inputs, tokens.count, out.data, size_t(out.width)});
+  (packed ? matrix.format->multiply_amx : matrix.format->multiply)(
+      matrix, {piece.first_row, piece.rows, piece.rows_ahead, inputs, block.count, out.data,
+               size_t(out.stride), cpu_.workspace(piece.thread)});
 }
 
-Output multiply(const Matrix& matrix, int first_row, int rows, const Activations& x,
-                TokenBlock tokens, float* block) {
-  const Output out{block, tokens.count, round_up(rows, kMaxTileRows)};
-  multiply_into(matrix, first_row, rows, x, tokens, out);
+Output Activations::multiply(const Matrix& matrix, const Piece& piece, int which) const {
+  // The extra line keeps rows from sharing cache sets.
+  const Output out{cpu_.block(piece.thread, which), blocks[piece.block].count, piece.rows,
+                   round_up(piece.rows, kMaxTileRows) + 16};
+  multiply_into(matrix, piece, out);
   return out;
 }
 
-void multiply_gated(Processor& cpu, Input x, std::span<const ExpertBlock> blocks, Output out) {
-  if (blocks.empty()) return;
-  const Matrix readers[] = {blocks[0].expert->gate, blocks[0].expert->up};
-  require(readers[0].rows == out.width && readers[1].rows == out.width && out.width % kGroup == 0,
-          "a gated product's outputs must match its weights, and be a multiple of 32");
-  const Activations inputs(cpu, x, readers);
-  each_piece(cpu, blocks, out.width, [&](ExpertBlock block, int first, int rows, int thread) {
-    const auto [expert, tokens] = block;
-    const Output gate = multiply(expert->gate, first, rows, inputs, tokens, cpu.block(thread, 0));
-    const Output up = multiply(expert->up, first, rows, inputs, tokens, cpu.block(thread, 1));
-    for (int i = 0; i < tokens.count; ++i) {
-      cpu.kernels.swiglu(gate[i], up[i], rows, out[tokens.first + i] + first);
+Pieces::Pieces(const Processor& cpu, std::span<const TokenBlock> blocks,
+               std::span<const Pass> passes)
+    : passes_(passes) {
+  int64_t all_rows = 0;
+  for (const Pass& pass : passes) all_rows += pass.rows;
+  const int teams = cpu.pool.teams();
+  runs_.reserve(passes.size() * teams);
+  team_starts_.reserve(teams + 1);
+  int tasks = 0;
+  for (int team = 0; team < teams; ++team) {
+    team_starts_.push_back(tasks);
+    for (int index = 0; index < std::ssize(passes); ++index) {
+      const Pass& pass = passes[index];
+      const auto edge = [&](int of_team) {
+        const int row = static_cast<int>(int64_t{pass.matrix->rows} * of_team / teams);
+        return std::clamp(round_up(row, kMaxTileRows), pass.first_row, pass.first_row + pass.rows);
+      };
+      const int first = edge(team), end = edge(team + 1);
+      if (first == end) continue;
+      const int step = rows_per_piece(cpu, *pass.matrix, blocks[pass.block].count, all_rows);
+      runs_.push_back({tasks, index, first, end, step});
+      tasks += divide_up(end - first, step);
     }
-  });
+  }
+  team_starts_.push_back(tasks);
+}
+
+Piece Pieces::operator[](Claim claim) const {
+  const Run& run = std::ranges::upper_bound(runs_, claim.task, {}, &Run::first_task)[-1];
+  const auto row_of = [&](int task) {
+    const int64_t row = run.first_row + int64_t{task - run.first_task} * run.step;
+    return static_cast<int>(std::min<int64_t>(row, run.end_row));
+  };
+  const int first = row_of(claim.task), end = row_of(claim.task + 1);
+  return {run.pass,    passes_[run.pass].block,     first,
+          end - first, row_of(claim.run_end) - end, claim.thread};
+}
+
+Bytes Pieces::reads(Claim claim) const {
+  const Piece piece = (*this)[claim];
+  const Matrix rows =
+      passes_[piece.pass].matrix->slice(piece.first_row, piece.rows + piece.rows_ahead);
+  return {rows.data, rows.rows * rows.row_bytes};
+}
+
+void multiply_gated(const Processor& cpu, const Activations& x, const Matrix& gate,
+                    const Matrix& up, const Piece& piece, Output out) {
+  const Output gates = x.multiply(gate, piece, 0), ups = x.multiply(up, piece, 1);
+  for (int i = 0; i < gates.count; ++i) {
+    cpu.kernels.swiglu(gates[i], ups[i], piece.rows, out[i] + piece.first_row);
+  }
 }
 
 }  // namespace windlass

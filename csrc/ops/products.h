@@ -5,23 +5,6 @@
 
 namespace windlass {
 
-// Rows of activations, in the forms that some matrices take. One may exist at a time.
-class Activations {
- public:
-  Activations(Processor&, Input x, std::span<const Matrix> readers);
-  const void* row(const Matrix& reader, int index) const {
-    return reader.format->block_weights > 1 ? quantised_ + index * quantised_bytes_
-                                            : static_cast<const void*>(x_[index]);
-  }
-
- private:
-  Input x_;
-  size_t quantised_bytes_;
-  std::byte* quantised_ = nullptr;
-};
-
-constexpr int kMaxBlockTokens = 256;
-
 // Tokens that go through a matrix together: rows `first` onwards of the activations, or else the
 // rows that `gather` names from its entry `first` onwards.
 struct TokenBlock {
@@ -30,50 +13,103 @@ struct TokenBlock {
   const int* gather = nullptr;
 };
 
-// Cuts tokens into even blocks whose activations stay in the level-2 cache.
-template <class Visit>
-void each_token_block(int first, int tokens, int columns, const Visit& visit) {
-  const int most = std::clamp(kMaxBlockTokens * 1024 / columns, 96, kMaxBlockTokens);
-  for (int left = divide_up(tokens, most); left > 0; --left) {
-    // Both micro-kernels' token counts divide 12.
-    const int count = std::min({tokens, kMaxBlockTokens, round_up(divide_up(tokens, left), 12)});
-    if (count > 0) visit(first, count);
-    first += count;
-    tokens -= count;
-  }
-}
+// Cuts tokens into even blocks that suit the matrix's kernel.
+void add_token_blocks(const Processor&, const Matrix&, TokenBlock, std::vector<TokenBlock>& out);
 
-// Multiplies some rows of a matrix into `out`, which has room for a whole number of tiles.
-void multiply_into(const Matrix&, int first_row, int rows, const Activations&, TokenBlock,
-                   Output out);
-// The same into `block`, which is one of the thread's own.
-Output multiply(const Matrix&, int first_row, int rows, const Activations&, TokenBlock,
-                float* block);
-
-// How many weight rows a task takes, for `rows` in all and blocks of up to `tokens`.
-int rows_per_task(const Processor&, int64_t rows, int tokens);
-
-// Tokens, and the weights that they go through. A dense MLP is an expert that takes every token.
-struct ExpertBlock {
-  const Expert* expert;
-  TokenBlock tokens;
+// Rows of a matrix that one block of tokens goes through.
+struct Pass {
+  const Matrix* matrix;
+  int block;
+  int first_row = 0;
+  int rows = matrix->rows;
 };
 
-// Calls work(block, first_row, row_count, thread) for pieces of the `rows` of each block's matrix.
-// A thread's pieces are adjacent in memory, so its prefetching runs on from one into the next.
-template <class Work>
-void each_piece(Processor& cpu, std::span<const ExpertBlock> blocks, int rows, const Work& work) {
-  int most_tokens = 0;
-  for (const ExpertBlock& block : blocks) most_tokens = std::max(most_tokens, block.tokens.count);
-  const int step = rows_per_task(cpu, rows * std::ssize(blocks), most_tokens);
-  const int pieces = divide_up(rows, step);
-  cpu.pool.run(pieces * static_cast<int>(blocks.size()), [&](int task, int thread) {
-    const int first = task % pieces * step;
-    work(blocks[task / pieces], first, std::min(step, rows - first), thread);
-  });
-}
+// One task's rows of a pass.
+struct Piece {
+  int pass, block;
+  int first_row, rows, rows_ahead;
+  int thread;
+};
 
-// For each block, from row `tokens.first` of `out`: silu(gate . x) * (up . x).
-void multiply_gated(Processor&, Input x, std::span<const ExpertBlock> blocks, Output out);
+// Blocks of activations, in the forms that some matrices take. Its stage makes them.
+class Activations {
+ public:
+  Activations(Processor&, Scratch&, Input x, std::span<const TokenBlock>,
+              std::span<const Matrix> readers);
+
+  Stage stage() const { return Stage(static_cast<int>(tasks_.size()), *this); }
+  void operator()(Claim) const;
+
+  // `out` has room for a whole number of tiles.
+  void multiply_into(const Matrix&, const Piece&, Output out) const;
+  // The same into one of the thread's two blocks of results.
+  Output multiply(const Matrix&, const Piece&, int which = 0) const;
+
+  const std::span<const TokenBlock> blocks;
+
+ private:
+  enum Form { kLevels, kPackedForLevels, kPackedForFloats, kFloats };
+  struct Task {
+    int block;
+    Form form;
+    int first, count;
+  };
+  struct Offsets {
+    int64_t of[kFloats] = {-1, -1, -1};
+  };
+
+  Form form_for(const Matrix&, int tokens) const;
+  const float* row(const TokenBlock&, int token) const;
+
+  Processor& cpu_;
+  Input x_;
+  size_t level_bytes_;
+  std::vector<Task> tasks_;
+  std::vector<Offsets> offsets_;
+  std::byte* memory_;
+};
+
+// Cuts passes into pieces. Each team of the pool gets its own slice of every matrix, which is where
+// place_pages puts it. A thread's pieces are adjacent, so its prefetching runs on into the next.
+class Pieces {
+ public:
+  Pieces(const Processor&, std::span<const TokenBlock>, std::span<const Pass>);
+
+  int count() const { return team_starts_.back(); }
+  std::span<const int> team_starts() const { return team_starts_; }
+  Piece operator[](Claim) const;
+  Bytes reads(Claim) const;
+
+ private:
+  struct Run {
+    int first_task, pass;
+    int first_row, end_row, step;
+  };
+  std::span<const Pass> passes_;
+  std::vector<Run> runs_;
+  std::vector<int> team_starts_;
+};
+
+// The stage that calls work(piece) for each piece.
+template <class Work>
+struct EachPiece {
+  EachPiece(const Processor& cpu, const Activations& x, std::span<const Pass> passes, Work work)
+      : pieces(cpu, x.blocks, passes), work(work) {}
+
+  Stage stage() const {
+    Stage result(pieces.count(), *this);
+    result.team_starts = pieces.team_starts();
+    return result;
+  }
+  void operator()(Claim claim) const { work(pieces[claim]); }
+  Bytes reads(Claim claim) const { return pieces.reads(claim); }
+
+  Pieces pieces;
+  Work work;
+};
+
+// Writes the piece's columns of silu(gate . x) * (up . x), to a row of `out` for each token.
+void multiply_gated(const Processor&, const Activations&, const Matrix& gate, const Matrix& up,
+                    const Piece&, Output out);
 
 }  // namespace windlass

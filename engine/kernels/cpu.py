@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from engine.errors import EngineError
-from engine.formats import codebook
+from engine.formats import Format, codebook
 from engine.kernels.exchange import Exchange
 from engine.kernels.mapped_files import MappedFiles
 from engine.kernels.ops import (
@@ -19,12 +19,13 @@ from engine.kernels.ops import (
     ExpertWeights,
     Gating,
     Heads,
+    LatentHeads,
     Routing,
 )
 from engine.native import native
 from engine.weights import StoredTensor
 
-INSTRUCTION_SETS = ("avx512", "avx_vnni", "avx2", "plain")
+INSTRUCTION_SETS = ("amx", "avx512", "avx_vnni", "avx2", "plain")
 _LARGE_PAGE = 2 << 20
 _ARENA_PIECE = 64 << 20
 
@@ -53,14 +54,16 @@ class CpuOps:
         processors: Sequence[int] = (),
         step_tokens: int = 512,
         *,
+        pools: int = 1,
         copy_to_large_pages: bool = False,
         instruction_set: str | None = None,
         exchange: Exchange | None = None,
     ) -> None:
         self._exchange = exchange
         self.instruction_set = instruction_set or best_instruction_set()
-        self.processor = native.Processor(threads, list(processors), self.instruction_set)
+        self.processor = native.Processor(threads, list(processors), self.instruction_set, pools)
         self.files = MappedFiles()
+        self._pools = pools
         self._step_tokens = step_tokens
         self._copy_to_large_pages = copy_to_large_pages
         self._arena = np.zeros(0, np.uint8)
@@ -82,41 +85,65 @@ class CpuOps:
         self, stored: StoredTensor, scale: float = 1.0
     ) -> Callable[[np.ndarray, np.ndarray], None]:
         """Return read(rows, out), which decodes rows from the file at once, outside any step."""
-        matrix = self._matrix(stored, self.files.bytes(stored))
+        matrix = self.matrix_from(self.files.bytes(stored), stored.format, stored.shape)
         return lambda rows, out: self.processor.dequantise_rows(matrix, rows, scale, out)
 
     def matrix(self, stored: StoredTensor) -> native.Matrix:
-        if not self._copy_to_large_pages and stored.row_stride is None:
-            return self._matrix(stored, self.files.bytes(stored))
-        self.files.prefetch(stored)
-        data, copy = self.files.bytes(stored), self._take_from_arena(stored.nbytes)
-        self.run(lambda: self.upload(data, copy))
-        self.files.release(stored)
-        return self._matrix(stored, copy)
+        return self._load([stored])[0]
 
     def expert_bank(
         self, weights: ExpertWeights, top_k: int, share: ExpertShare
     ) -> native.ExpertBank:
         ids = [*share.held, *share.on_host]
-        gate, up, down = (
-            [self.matrix(projection[expert]) for expert in ids]
-            for projection in (weights.gate, weights.up, weights.down)
-        )
-        return native.ExpertBank(weights.count, ids, gate, up, down)
+        projections = weights.gate, weights.up, weights.down
+        matrices = self._load([projection[expert] for projection in projections for expert in ids])
+        gate, up, down = (matrices[i * len(ids) : (i + 1) * len(ids)] for i in range(3))
+        return self.bank_from(weights.count, ids, gate, up, down)
 
-    def kv_pages(self, pages: int, heads: Heads) -> np.ndarray:
-        return self.allocate((pages, heads.kv * 2 * PAGE_TOKENS * heads.size), "uint16")
+    def kv_pages(self, pages: int, heads: Heads | LatentHeads) -> np.ndarray:
+        if isinstance(heads, LatentHeads):
+            width = heads.latent + heads.rotated
+        else:
+            width = heads.kv * 2 * heads.size
+        return self.allocate((pages, PAGE_TOKENS * width), "uint16")
 
-    def _matrix(self, stored: StoredTensor, data: np.ndarray) -> native.Matrix:
-        rows, columns = math.prod(stored.shape[:-1]), stored.shape[-1]
-        format = stored.format
+    def matrix_from(self, data: np.ndarray, format: Format, shape: Sequence[int]) -> native.Matrix:
+        """A matrix on those very bytes, which it keeps alive."""
+        rows, columns = math.prod(shape[:-1]), shape[-1]
         return native.Matrix(self.processor, format.name, data, rows, columns, codebook(format))
 
+    bank_from = native.ExpertBank
+
+    def place(self, arrays: Sequence[np.ndarray]) -> None:
+        """Put each pool's rows of some matrices on its NUMA node.
+
+        Call it on fresh memory in normal pages, before filling or pinning that.
+        """
+        self.processor.place_pages(arrays)
+
+    def _load(self, tensors: Sequence[StoredTensor]) -> list[native.Matrix]:
+        arrays, copies = [], []
+        for stored in tensors:
+            if stored.in_place and not self._copy_to_large_pages:
+                self.files.prefetch(stored)
+                arrays.append(self.files.bytes(stored))
+            else:
+                arrays.append(self._take_from_arena(stored.nbytes))
+                copies.append((stored, arrays[-1]))
+        self.place([array for _, array in copies])
+        self.files.read(copies)
+        return [
+            self.matrix_from(array, stored.format, stored.shape)
+            for stored, array in zip(tensors, arrays, strict=True)
+        ]
+
     def _take_from_arena(self, size: int) -> np.ndarray:
-        if size > _ARENA_PIECE // 8:
-            return native.allocate(size, True)
+        # A large page lies on one node, and would hold several pools' rows.
+        large_pages = self._pools == 1
+        if size > _ARENA_PIECE // 32:
+            return native.allocate(size, large_pages)
         if size > len(self._arena):
-            self._arena = native.allocate(_ARENA_PIECE, True)
+            self._arena = native.allocate(_ARENA_PIECE, large_pages)
         taken, self._arena = self._arena[:size], self._arena[-(-size // 64) * 64 :]
         return taken
 
@@ -179,6 +206,33 @@ class CpuOps:
             heads.query_norm,
             heads.key_norm,
             heads.eps,
+            kv,
+            batch.index,
+            batch.sequence,
+            batch.page_table,
+            batch.rotation,
+            out,
+        )
+
+    def latent_attention(
+        self,
+        queries: np.ndarray,
+        latents: np.ndarray,
+        heads: LatentHeads,
+        kv: np.ndarray,
+        batch: Batch,
+        out: np.ndarray,
+    ) -> None:
+        self._program.latent_attention(
+            queries,
+            latents,
+            (heads.queries, heads.plain, heads.rotated, heads.value, heads.latent),
+            heads.scale,
+            heads.interleaved,
+            heads.latent_norm,
+            heads.eps,
+            heads.keys,
+            heads.values,
             kv,
             batch.index,
             batch.sequence,

@@ -67,6 +67,8 @@ Memory::Memory(size_t bytes, Pages pages) {
   if (large) madvise(data(), bytes, MADV_HUGEPAGE);
 }
 
+void avoid_large_pages(std::span<const std::byte> range) { advise(range, MADV_NOHUGEPAGE); }
+
 SharedRegion create_shared(size_t bytes, Pages pages) {
   Handle file(memfd_create("windlass", MFD_CLOEXEC));
   if (!file || ftruncate(file.value(), bytes) != 0) throw allocation_error(bytes, errno);

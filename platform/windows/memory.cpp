@@ -65,6 +65,9 @@ Memory::Memory(size_t bytes, Pages pages) {
   region_ = Region(data, bytes, free_pages);
 }
 
+// Windows gives large pages only to those who ask.
+void avoid_large_pages(std::span<const std::byte>) {}
+
 SharedRegion create_shared(size_t bytes, Pages pages) {
   std::optional<SharedRegion> shared;
   if (const size_t large = in_large_pages(bytes, pages)) {

@@ -171,7 +171,8 @@ struct IQ4_NL : Coded<32, 18, kSignedBytes, 1, 0> {
 struct IQ4_XS : Coded<256, 136, kSignedBytes, 1, 0> {
   INLINE static void decode(Blocks blocks, Result& out) {
     Words packed[4];
-    load_columns([&](int lane) INLINED { return blocks[lane / 8] + 8 + lane % 8 * 16; }, packed);
+    load_adjacent_columns([&](int quad) INLINED { return blocks[quad / 2] + 8 + quad % 2 * 64; },
+                          packed);
     split_nibbles(packed, out.levels);
     look_up_values<0>(blocks, out.levels);
     const Words header = blocks.quads(0, 0);

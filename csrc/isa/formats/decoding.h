@@ -26,9 +26,12 @@ struct Blocks {
   int block_bytes;
   int last;
   const int32_t* codebook;
+  // Blocks from `split` on lie `gap` bytes further.
+  int split = kChunk;
+  ptrdiff_t gap = 0;
 
   INLINE const uint8_t* operator[](int index) const {
-    return first + min(index, last) * block_bytes;
+    return (index < split ? first : first + gap) + min(index, last) * block_bytes;
   }
   // For blocks of 256: 16 bytes into each quad, from `step` further on for a block's second quad.
   INLINE Words quads(int at, int step) const {
@@ -77,6 +80,7 @@ struct Quantised {
   static constexpr int kBlockWeights = kWeights, kBlockBytes = kBytes;
   static constexpr int kLargest = kLargestLevel, kParts = kPartsOfGroup;
   static constexpr int kCodebookEntries = 0;
+  static constexpr bool kQuantised = true;
   using Result = Decoded<kParts>;
 };
 
@@ -126,6 +130,17 @@ INLINE void decode_chunk(const Matrix& matrix, const uint8_t* row, int chunk, bo
   const int blocks = whole ? kBlocks : matrix.columns / Format::kBlockWeights - chunk * kBlocks;
   const uint8_t* first = row + chunk * kBlocks * Format::kBlockBytes;
   Format::decode({first, Format::kBlockBytes, blocks - 1, matrix.codebook}, out);
+}
+
+// The half chunks that end a row and the one `distance` bytes after it.
+template <class Format>
+INLINE void decode_two_ends(const Matrix& matrix, const uint8_t* row, ptrdiff_t distance,
+                            typename Format::Result& out) {
+  constexpr int kHalf = kChunk / 2 / Format::kBlockWeights,
+                kHalfBytes = kHalf * Format::kBlockBytes;
+  Format::decode({row + matrix.row_bytes - kHalfBytes, Format::kBlockBytes, 2 * kHalf - 1,
+                  matrix.codebook, kHalf, distance - kHalfBytes},
+                 out);
 }
 
 template <class Format, bool kWhole>

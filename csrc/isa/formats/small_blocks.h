@@ -1,4 +1,4 @@
-// Formats with evenly spaced levels, in blocks of 32.
+// Formats with evenly spaced levels, and one scale for each block.
 #pragma once
 
 #include "csrc/isa/formats/decoding.h"
@@ -34,6 +34,21 @@ struct Nibbles : Quantised<32, 2 + 2 * kHasOffset + 4 * kBits, (1 << kBits) - 1>
     out.scale[0] = blocks.half_of_32(0);
     finish_centred<1 << (kBits - 1)>(out);
     if constexpr (kHasOffset) out.offset[0] = blocks.half_of_32(2);
+  }
+};
+
+// One scale for a quad's four groups, which are each as in Q4_0.
+struct Q4_128 : Quantised<128, 66, 15> {
+  INLINE static void decode(Blocks blocks, Result& out) {
+    Words packed[4];
+    load_adjacent_columns([&](int quad) INLINED { return blocks[quad] + 2; }, packed);
+    split_nibbles(packed, out.levels);
+    const Floats pairs = spread_half_pairs([&](int octet) INLINED {
+      return load<Half>(blocks[2 * octet]) | uint32_t{load<Half>(blocks[2 * octet + 1])} << 16;
+    });
+    const Words own = lane_words([](int lane) { return 0x03020100 + lane / 4 % 2 * 0x04040404; });
+    out.scale[0] = Floats(pick_bytes(Words(pairs), own));
+    finish_centred<8>(out);
   }
 };
 

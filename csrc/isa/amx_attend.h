@@ -1,0 +1,147 @@
+// Attention for many query rows on AMX. A stretch of pages is turned into bfloat16 squares once,
+// and then all rows go through it.
+#pragma once
+
+#include "csrc/isa/amx.h"
+#include "csrc/isa/attend.h"
+
+namespace windlass::WINDLASS_ISA {
+
+class AmxAttention {
+ public:
+  explicit AmxAttention(AttentionTask& task)
+      : task_(task),
+        kv_(task.kv),
+        memory_(*static_cast<Memory*>(task.workspace)),
+        key_steps_(kv_.key_size / kSide),
+        mix_stride_(kv_.value_size + 16) {}
+
+  void run() {
+    for (int row = 0; row < task_.rows; ++row) {
+      const float *query = task_.queries[row], scale = task_.scale * kLog2E;
+      for (int step = 0; step < key_steps_; ++step, query += kSide) {
+        queries(row)[step] =
+            narrow(load<Floats>(query) * scale, load<Floats>(query + kLanes) * scale);
+      }
+      softmax_[row].begin(task_, row, mix(row));
+    }
+    for (int start = task_.begin; start < task_.end; start += kStretch) {
+      const int count = min(kStretch, task_.end - start);
+      for (int at = 0; at < count; at += kPageTokens) convert_page(start, at, count - at);
+      next_ = start + kStretch;
+      fetched_ = 0;
+      // Rows past the end multiply whatever the memory held, and their results are never read.
+      for (int row = 0; row < task_.rows; row += kSide) {
+        const int rows = min(kSide, task_.rows - row);
+        const int used = min(count, task_.visible[row + rows - 1] - start);
+        if (used > 0) attend(row, rows, start, (used + kSide - 1) / kSide);
+      }
+    }
+    for (int row = 0; row < task_.rows; ++row) softmax_[row].end(task_, row, mix(row));
+  }
+
+ private:
+  static constexpr int kSide = SquareSums::kSide;
+  static constexpr int kStretch = 4 * kPageTokens, kStretchSteps = kStretch / kSide;
+  struct Memory {
+    Square keys[kStretch / kLanes * kMaxLatentRow / kSide];  // [kLanes positions][step]
+    Square values[kMaxLatentRow / kLanes][kStretchSteps];    // [kLanes columns][step]
+    Words queries[kMaxQueryRows * (kMaxLatentRow / kSide + 1)];
+    Words weights[kSide][kStretchSteps + 1];
+    float scores[kSide][kStretch + 16];
+    float mix[kMaxQueryRows * (kMaxLatentRow + 16)];
+  };
+  static_assert(sizeof(Memory) <= kWorkspaceBytes);
+
+  Words* queries(int row) const { return memory_.queries + row * (key_steps_ + 1); }
+  float* mix(int row) const { return memory_.mix + row * mix_stride_; }
+
+  INLINE static Floats floats_at(const Half* from) { return to_floats(load<Halves>(from)); }
+
+  // The page `at` positions into a stretch. Only its first `used` slots belong to this sequence.
+  void convert_page(int start, int at, int used) const {
+    const Half* page = keys_at(kv_, start + at);
+    for (int slot = 0; slot < kPageTokens; slot += kLanes) {
+      Words* out = reinterpret_cast<Words*>(memory_.keys + (at + slot) / kLanes * key_steps_);
+      if (kv_.latent) {
+        convert_latent_keys(page + slot * kv_.key_size, out);
+        continue;
+      }
+      for (int pair = 0; pair < kv_.key_size / 2; ++pair) {
+        const Half* keys = page + 2 * pair * kPageTokens + slot;
+        out[pair] =
+            pair_tops(rounded_top(floats_at(keys)), rounded_top(floats_at(keys + kPageTokens)));
+      }
+    }
+    const Half* values = values_of(kv_, page);
+    const int stride = value_stride(kv_);
+    for (int slot = 0; slot < kPageTokens; slot += 2) {
+      const int pair = (at + slot) / 2;
+      for (int column = 0; column < kv_.value_size; column += kLanes) {
+        const auto value = [&](int of) INLINED {
+          return of < used ? rounded_top(floats_at(values + of * stride + column)) : Words{};
+        };
+        memory_.values[column / kLanes][pair / kLanes].rows[pair % kLanes] =
+            pair_tops(value(slot), value(slot + 1));
+      }
+    }
+  }
+
+  void convert_latent_keys(const Half* rows, Words* out) const {
+    for (int column = 0; column < kv_.key_size; column += kSide, out += kLanes) {
+      Words pairs[kLanes];
+      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+        const Half* key = rows + lane * kv_.key_size + column;
+        pairs[lane] = narrow(floats_at(key), floats_at(key + kLanes));
+      }
+      transpose_square([&](int lane) INLINED { return pairs + lane; },
+                       [&](int i, Words pair) INLINED { out[i] = pair; });
+    }
+  }
+
+  // A few more lines of the next stretch.
+  INLINE void fetch_ahead() {
+    if (next_ >= task_.end) return;
+    const Half* at = keys_at(kv_, next_) + fetched_;
+    UNROLL for (int line = 0; line < 4; ++line) __builtin_prefetch(at + 32 * line, 0, 2);
+    fetched_ += 128;
+    if (fetched_ < kPageTokens * (kv_.key_size + (kv_.latent ? 0 : kv_.value_size))) return;
+    fetched_ = 0;
+    next_ = (next_ + kPageTokens - task_.begin) % kStretch ? next_ + kPageTokens : task_.end;
+  }
+
+  void attend(int first, int rows, int start, int steps) {
+    const auto meanwhile = [&]() INLINED { fetch_ahead(); };
+    for (int step = 0; step < steps; ++step) {
+      tiles_.begin(nullptr, 0, true);
+      tiles_.add(queries(first), key_steps_ + 1, memory_.keys + 2 * step * key_steps_, key_steps_,
+                 key_steps_, meanwhile);
+      tiles_.end(memory_.scores[0] + step * kSide, sizeof memory_.scores[0]);
+    }
+    for (int r = 0; r < rows; ++r) {
+      softmax_[first + r].weigh(memory_.scores[r], steps * kSide, task_.visible[first + r] - start,
+                                mix(first + r), kv_.value_size,
+                                [&](int at, Floats early, Floats late) INLINED {
+                                  memory_.weights[r][at / kSide] = narrow(early, late);
+                                });
+    }
+    for (int column = 0; column < kv_.value_size; column += kSide) {
+      tiles_.begin(mix(first) + column, mix_stride_ * sizeof(float), true);
+      tiles_.add(memory_.weights[0], kStretchSteps + 1, memory_.values[column / kLanes],
+                 kStretchSteps, steps, meanwhile);
+      tiles_.end(mix(first) + column, mix_stride_ * sizeof(float));
+    }
+  }
+
+  AttentionTask& task_;
+  const KvHead kv_;
+  Memory& memory_;
+  int key_steps_, mix_stride_;
+  int next_ = 0, fetched_ = 0;  // the page that is being prefetched, and how many halves of it
+  RunningSoftmax softmax_[kMaxQueryRows];
+  SquareSums tiles_;
+};
+
+inline void attend_amx(AttentionTask& task) { AmxAttention(task).run(); }
+
+}  // namespace windlass::WINDLASS_ISA

@@ -1,0 +1,183 @@
+#include "csrc/ops/attend_spans.h"
+
+#include <cmath>
+
+namespace windlass {
+namespace {
+
+// A few tokens give too few tasks, so their positions are split and the parts merged afterwards.
+// The split depends on nothing but the sequence, so the number of threads changes no result.
+constexpr int kMostTokensToSplit = 8;
+constexpr int kMostParts = 32;
+
+// Query rows of one sequence. Row r is token r / group, and head r % group of a KV head's group.
+struct QueryBlock {
+  int first_row, rows;
+  int token_offset;  // from a token's row of the queries to its row of the batch
+  int length;        // positions that the last row sees
+  int parts, part_length;
+  int first_part;     // among those of all blocks
+  int first_partial;  // among the rows of all parts that await merging
+};
+
+class Attention {
+ public:
+  Attention(Processor& cpu, Input queries, float scale, const KvCache& kv, const Batch& batch,
+            Output out)
+      : cpu_(cpu),
+        queries_(queries),
+        scale_(scale),
+        kv_(kv),
+        batch_(batch),
+        out_(out),
+        group_(queries.width / kv.key_size / kv.heads) {}
+
+  void add_span(Span span) {
+    const int first = tokens_ * group_, end = first + span.count * group_;
+    const int step = rows_per_attention_task(cpu_, end - first), offset = span.first - tokens_;
+    const int shortest_part = (kv_.latent ? 1 : 4) * kPageTokens;
+    for (int row = first; row < end; row += step) {
+      const int rows = std::min(step, end - row);
+      const int length = batch_.index[(row + rows - 1) / group_ + offset] + 1;
+      const int most_parts = span.count > kMostTokensToSplit ? 1 : kMostParts;
+      const int wanted = std::min(divide_up(length, shortest_part), most_parts);
+      const int part_length = round_up(divide_up(length, wanted), kPageTokens);
+      const int parts = divide_up(length, part_length);
+      const int first_part = static_cast<int>(block_of_part_.size());
+      block_of_part_.resize(first_part + parts, static_cast<int>(blocks_.size()));
+      blocks_.push_back({row, rows, offset, length, parts, part_length, first_part, partial_rows_});
+      if (parts == 1) continue;
+      partial_rows_ += parts * rows;
+      for (int i = 0; i < rows; i += kMergeRows) merges_.push_back({block_of_part_.back(), i});
+    }
+    tokens_ += span.count;
+  }
+
+  void run() {
+    partials_ = cpu_.partials.take<float>(size_t(partial_rows_) * kv_.heads * partial_floats());
+    const int parts = static_cast<int>(block_of_part_.size());
+    const int merges = static_cast<int>(merges_.size());
+    const auto attending = [&](Claim claim) {
+      const QueryBlock& block = blocks_[block_of_part_[claim.task % parts]];
+      attend(block, claim.task / parts, claim.task % parts - block.first_part, claim.thread);
+    };
+    const auto merging = [&](Claim claim) {
+      const auto [place, first] = merges_[claim.task % merges];
+      for (int i = first; i < std::min(first + kMergeRows, blocks_[place].rows); ++i) {
+        merge(blocks_[place], claim.task / merges, i);
+      }
+    };
+    cpu_.pool.run({Stage(kv_.heads * parts, attending), Stage(kv_.heads * merges, merging)});
+  }
+
+ private:
+  static constexpr int kMergeRows = 4;
+
+  template <class T>
+  T* head_of(Rows<T> rows, int size, int row, int kv_head) const {
+    return rows[row / group_] + (kv_head * group_ + row % group_) * size;
+  }
+
+  // A part's result for a row is its values, then their weight in a cache line of its own.
+  size_t partial_floats() const { return kv_.value_size + 16; }
+  float* partial(const QueryBlock& block, int kv_head, int part, int i) const {
+    const size_t row =
+        size_t(kv_head) * partial_rows_ + block.first_partial + part * block.rows + i;
+    return partials_ + row * partial_floats();
+  }
+
+  void attend(const QueryBlock& block, int kv_head, int part, int thread) const {
+    AttentionTask task;
+    task.kv = kv_.head_for(batch_, block.first_row / group_ + block.token_offset, kv_head);
+    task.begin = part * block.part_length;
+    task.end = std::min(task.begin + block.part_length, block.length);
+    task.rows = block.rows;
+    task.scale = scale_;
+    task.resumes = false;
+    for (int i = 0; i < block.rows; ++i) {
+      const int row = block.first_row + i;
+      task.queries[i] = head_of(queries_, kv_.key_size, row, kv_head);
+      task.visible[i] = batch_.index[row / group_ + block.token_offset] + 1;
+      task.out[i] = block.parts > 1 ? partial(block, kv_head, part, i)
+                                    : head_of(out_, kv_.value_size, row, kv_head);
+    }
+    run_attention_task(cpu_, task, thread);
+    if (block.parts == 1) return;
+    for (int i = 0; i < block.rows; ++i) task.out[i][kv_.value_size] = task.log2_weight[i];
+  }
+
+  void merge(const QueryBlock& block, int kv_head, int i) const {
+    float weights[kMostParts] = {}, total = 0;
+    for (int part = 0; part < block.parts; ++part) {
+      weights[part] = partial(block, kv_head, part, i)[kv_.value_size];
+    }
+    const float peak = *std::max_element(weights, weights + block.parts);
+    for (float& weight : std::span(weights, block.parts))
+      total += weight = std::exp2(weight - peak);
+    float* out = head_of(out_, kv_.value_size, block.first_row + i, kv_head);
+    for (int part = 0; part < block.parts; ++part) {
+      cpu_.kernels.scale_into(partial(block, kv_head, part, i), weights[part] / total, part > 0,
+                              kv_.value_size, out);
+    }
+  }
+
+  Processor& cpu_;
+  Input queries_;
+  float scale_;
+  const KvCache& kv_;
+  const Batch& batch_;
+  Output out_;
+  int group_;
+  int tokens_ = 0, partial_rows_ = 0;
+  std::vector<QueryBlock> blocks_;
+  std::vector<int> block_of_part_;
+  std::vector<std::pair<int, int>> merges_;  // a block, and the first of some of its rows
+  float* partials_ = nullptr;
+};
+
+}  // namespace
+
+std::vector<Span> spans_of(const Batch& batch, int tokens, int pages) {
+  require(std::ssize(batch.index) == tokens && std::ssize(batch.sequence) == tokens &&
+              batch.rotation.count == tokens,
+          "a batch must describe each token");
+  std::vector<Span> spans;
+  for (int token = 0; token < tokens; ++token) {
+    const bool continues = token > 0 && batch.sequence[token] == batch.sequence[token - 1] &&
+                           batch.index[token] - int64_t{1} == batch.index[token - 1];
+    if (!continues) spans.push_back({token, 0});
+    ++spans.back().count;
+  }
+  for (const auto [first, count] : spans) {
+    const int sequence = batch.sequence[first], last = batch.index[first + count - 1];
+    require(sequence >= 0 && sequence < batch.page_table.count && batch.index[first] >= 0 &&
+                last / kPageTokens < batch.page_table.width,
+            "a token lies outside the page table");
+    for (const int page : std::span(batch.page_table[sequence], last / kPageTokens + 1)) {
+      require(page >= 0 && page < pages, "the page table names no known page");
+    }
+  }
+  return spans;
+}
+
+int rows_per_attention_task(const Processor& cpu, int rows) {
+  // AMX converts each page first, which takes many rows to repay.
+  if (cpu.kernels.amx) return kMaxQueryRows;
+  return std::min(48, round_up(divide_up(rows, divide_up(rows, 48)), 12));
+}
+
+void run_attention_task(const Processor& cpu, AttentionTask& task, int thread) {
+  task.workspace = cpu.workspace(thread);
+  const bool amx = cpu.kernels.amx && task.rows >= 32 && task.kv.key_size % 32 == 0 &&
+                   task.kv.value_size % 32 == 0;
+  (amx ? cpu.kernels.amx->attend : cpu.kernels.attend)(task);
+}
+
+void attend_spans(Processor& cpu, Input queries, float scale, const KvCache& kv, const Batch& batch,
+                  std::span<const Span> spans, Output out) {
+  Attention attention(cpu, queries, scale, kv, batch, out);
+  for (const Span span : spans) attention.add_span(span);
+  attention.run();
+}
+
+}  // namespace windlass

@@ -1,0 +1,40 @@
+// What grouped and latent attention share: a batch's spans, and attending over cached pages.
+#pragma once
+
+#include "csrc/ops/ops.h"
+
+namespace windlass {
+
+// Adjacent tokens of a batch, which are also adjacent in one sequence.
+struct Span {
+  int first, count;
+};
+
+// Throws unless the batch describes that many tokens, all of them within a cache of `pages`.
+std::vector<Span> spans_of(const Batch&, int tokens, int pages);
+
+struct KvCache {
+  Rows<Half> pages;
+  int heads, key_size, value_size;
+  bool latent;
+
+  KvHead head_for(const Batch& batch, int token, int head) const {
+    return {pages.data + head * (pages.width / heads),
+            size_t(pages.stride),
+            key_size,
+            value_size,
+            latent,
+            batch.page_table[batch.sequence[token]]};
+  }
+};
+
+// How many query rows of a KV head to give one AttentionTask, of `rows` in all.
+int rows_per_attention_task(const Processor&, int rows);
+void run_attention_task(const Processor&, AttentionTask&, int thread);
+
+// `queries` and `out` have a row for each of the spans' tokens, in their order, with each KV head's
+// group of heads side by side.
+void attend_spans(Processor&, Input queries, float scale, const KvCache&, const Batch&,
+                  std::span<const Span>, Output out);
+
+}  // namespace windlass
