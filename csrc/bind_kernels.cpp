@@ -96,7 +96,7 @@ void bind_processor(nb::module_& module) {
         for (const KernelSet* set : usable_kernel_sets()) names.emplace_back(set->name);
         return names;
       },
-      "Those that this CPU can run, best first. The last is only good for tests.");
+      "Those that this CPU can run, best first.");
 
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<int, const std::vector<int>&, std::string_view, int>(), "threads"_a,

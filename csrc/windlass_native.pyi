@@ -108,9 +108,7 @@ class ChildGuard:
 def end_with_parent(pipe: int) -> None: ...
 
 def instruction_sets() -> list[str]:
-    """
-    Those that this CPU can run, best first. The last is only good for tests.
-    """
+    """Those that this CPU can run, best first."""
 
 class Processor:
     def __init__(self, threads: int, processors: Sequence[int], instruction_set: str, pools: int = 1) -> None: ...

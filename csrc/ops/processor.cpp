@@ -7,6 +7,7 @@ namespace windlass {
 namespace {
 
 const KernelSet& kernel_set(std::string_view name) {
+  if (name == plain::kKernelsWithAmx.name) return plain::kKernelsWithAmx;
   for (const KernelSet* set : usable_kernel_sets()) {
     if (name == set->name) return *set;
   }
@@ -23,7 +24,6 @@ std::vector<const KernelSet*> usable_kernel_sets() {
   if (cpu.avx2 && cpu.avx_vnni) sets.push_back(&avx_vnni::kKernels);
   if (cpu.avx2) sets.push_back(&avx2::kKernels);
   sets.push_back(&plain::kKernels);
-  sets.push_back(&plain::kKernelsWithAmx);
   return sets;
 }
 

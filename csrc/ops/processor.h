@@ -16,7 +16,7 @@ namespace windlass {
 constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int unit) { return divide_up(a, unit) * unit; }
 
-// Those that this CPU can run, best first. The last is only good for tests.
+// Those that this CPU can run, best first.
 std::vector<const KernelSet*> usable_kernel_sets();
 
 // Memory that grows to the largest request, and keeps nothing when it does.

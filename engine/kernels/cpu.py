@@ -3,8 +3,10 @@
 import math
 import os
 from collections.abc import Callable, Sequence
+from itertools import accumulate, compress
 
 import numpy as np
+import psutil
 
 from engine.errors import EngineError
 from engine.formats import Format, codebook
@@ -25,7 +27,7 @@ from engine.kernels.ops import (
 from engine.native import native
 from engine.weights import StoredTensor
 
-INSTRUCTION_SETS = ("amx", "avx512", "avx_vnni", "avx2", "plain")
+INSTRUCTION_SETS = ("avx512", "avx_vnni", "avx2", "plain")
 _LARGE_PAGE = 2 << 20
 _ARENA_PIECE = 64 << 20
 
@@ -67,6 +69,8 @@ class CpuOps:
         self._step_tokens = step_tokens
         self._copy_to_large_pages = copy_to_large_pages
         self._arena = np.zeros(0, np.uint8)
+        # Reading more ahead than RAM holds would only push out what was read before.
+        self._room_to_prefetch = psutil.virtual_memory().available
         self._buffers: dict[tuple[str, int, str], np.ndarray] = {}
         self._program = native.Program(self.processor)
 
@@ -122,29 +126,34 @@ class CpuOps:
         self.processor.place_pages(arrays)
 
     def _load(self, tensors: Sequence[StoredTensor]) -> list[native.Matrix]:
-        arrays, copies = [], []
-        for stored in tensors:
-            if stored.in_place and not self._copy_to_large_pages:
-                self.files.prefetch(stored)
-                arrays.append(self.files.bytes(stored))
-            else:
-                arrays.append(self._take_from_arena(stored.nbytes))
-                copies.append((stored, arrays[-1]))
-        self.place([array for _, array in copies])
-        self.files.read(copies)
+        copied = [self._copy_to_large_pages or not stored.in_place for stored in tensors]
+        to_copy = list(compress(tensors, copied))
+        # One allocation for all: a process may have fewer mappings than a large model has experts.
+        starts = [0, *accumulate(-(-stored.nbytes // 64) * 64 for stored in to_copy)]
+        memory = self._take_from_arena(starts[-1])
+        copies = [memory[at : at + each.nbytes] for at, each in zip(starts, to_copy, strict=False)]
+        self.place(copies)
+        self.files.read(zip(to_copy, copies, strict=True))
+        filled = iter(copies)
         return [
-            self.matrix_from(array, stored.format, stored.shape)
-            for stored, array in zip(tensors, arrays, strict=True)
+            self.matrix_from(next(filled) if copy else self._map(each), each.format, each.shape)
+            for each, copy in zip(tensors, copied, strict=True)
         ]
+
+    def _map(self, stored: StoredTensor) -> np.ndarray:
+        self._room_to_prefetch -= stored.nbytes
+        if self._room_to_prefetch > 0:
+            self.files.prefetch(stored)
+        return self.files.bytes(stored)
 
     def _take_from_arena(self, size: int) -> np.ndarray:
         # A large page lies on one node, and would hold several pools' rows.
         large_pages = self._pools == 1
-        if size > _ARENA_PIECE // 32:
+        if size > _ARENA_PIECE // 8:
             return native.allocate(size, large_pages)
         if size > len(self._arena):
             self._arena = native.allocate(_ARENA_PIECE, large_pages)
-        taken, self._arena = self._arena[:size], self._arena[-(-size // 64) * 64 :]
+        taken, self._arena = self._arena[:size], self._arena[size:]
         return taken
 
     # Working memory

@@ -96,7 +96,7 @@ class Fitting:
         """A context here is that of all sequences together. One alone may be held to less."""
         request = self.request
         longest = min(context, request.context or self.decoder.max_context)
-        threads = plan_threads(self.machine.cpu, self.request.threads)
+        threads = plan_threads(self.machine.cpu, request.threads, request.thread_pools)
         plan = Plan(longest, threads, kv_tokens=context if context > longest else 0)
         running = request.max_running or plan.step_sequences
         return replace(
@@ -113,7 +113,9 @@ class Fitting:
         if ranks == 1 or self.split == LAYER:
             cuts = tuple(len(self.decoder.blocks) * rank // ranks for rank in range(1, ranks))
             return Layout.of(self.decoder, Team((plan,) * ranks, cuts=cuts))
-        threads = divide_threads(self.machine.cpu, self.request.threads, ranks)
+        threads = divide_threads(
+            self.machine.cpu, self.request.threads, ranks, self.request.thread_pools
+        )
         plans = tuple(replace(plan, threads=each) for each in threads)
         return Layout.of(self.decoder, Team(plans, tuple(each.count for each in threads)))
 
@@ -126,7 +128,9 @@ class Fitting:
             plans = (plan,) * self.ranks
             teams = [Team(plans, cuts=cuts) for cuts in cut_options(decoder, plan, cards)]
         else:
-            threads = lead_threads(self.machine.cpu, self.request.threads, self.ranks)
+            threads = lead_threads(
+                self.machine.cpu, self.request.threads, self.ranks, self.request.thread_pools
+            )
             plans = tuple(replace(plan, threads=each) for each in threads)
             teams = [Team(plans, shares) for shares in share_options(decoder, plan, cards)]
         return [Layout.of(decoder, team, cards) for team in teams]

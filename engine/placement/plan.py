@@ -10,6 +10,8 @@ class ThreadPlan:
     count: int
     # A logical processor for each thread, or none to leave them to the OS.
     processors: tuple[int, ...] = ()
+    # Equal runs of the threads. Each holds and computes a slice of every matrix on its NUMA node.
+    pools: int = 1
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """How many threads compute, and on which processors."""
 
 from collections import Counter
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from engine.placement.machine import Cpu, Processor
 from engine.placement.plan import ThreadPlan
@@ -10,30 +10,40 @@ from engine.placement.plan import ThreadPlan
 PROCESSOR_GROUP = 64
 
 
-def plan_threads(cpu: Cpu, requested: int | None = None) -> ThreadPlan:
+def plan_threads(cpu: Cpu, requested: int | None = None, pools: int | None = None) -> ThreadPlan:
+    """Without a number of pools, there is one for each NUMA node if threads can be pinned."""
     count = requested or min(cpu.cores, simultaneous_threads(cpu))
-    if not _pinning_helps(cpu, count):
-        return ThreadPlan(count)
-    return ThreadPlan(count, tuple(processor.id for processor in _best_first(cpu)[:count]))
+    can_pin = _can_pin(cpu, count)
+    pools = min(count, pools or (cpu.nodes if can_pin else 1))
+    if not (can_pin and _pinning_helps(cpu, count, pools)):
+        return ThreadPlan(count, pools=pools)
+    return ThreadPlan(count, tuple(each.id for each in _choose(cpu, count, pools)), pools)
 
 
-def divide_threads(cpu: Cpu, requested: int | None, ranks: int) -> list[ThreadPlan]:
+def divide_threads(
+    cpu: Cpu, requested: int | None, ranks: int, pools: int | None = None
+) -> list[ThreadPlan]:
     """For CPU ranks that all work at once. Each has at least one thread."""
-    whole = plan_threads(cpu, requested)
+    whole = plan_threads(cpu, requested, pools)
     if whole.count < ranks:
         return [ThreadPlan(1)] * ranks
-    edges = [-(-whole.count * rank // ranks) for rank in range(ranks + 1)]
-    return [ThreadPlan(end - start, whole.processors[start:end]) for start, end in pairwise(edges)]
+    pools_each = max(1, whole.pools // ranks)
+    return [
+        ThreadPlan(len(run), whole.processors[run.start : run.stop], pools_each)
+        for run in _equal_runs(whole.count, ranks)
+    ]
 
 
-def lead_threads(cpu: Cpu, requested: int | None, ranks: int) -> list[ThreadPlan]:
+def lead_threads(
+    cpu: Cpu, requested: int | None, ranks: int, pools: int | None = None
+) -> list[ThreadPlan]:
     """For GPU ranks that all work at once. Rank 0 computes on the CPU for all of them.
 
     The others spin while they wait, so each needs a processor that no computing thread is on.
     """
     others = ranks - 1
     count = requested or max(1, min(cpu.cores, simultaneous_threads(cpu) - others))
-    return [plan_threads(cpu, count), *[ThreadPlan(1)] * others]
+    return [plan_threads(cpu, count, pools), *[ThreadPlan(1)] * others]
 
 
 def simultaneous_threads(cpu: Cpu) -> int:
@@ -52,12 +62,32 @@ def _best_first(cpu: Cpu) -> list[Processor]:
     return sorted(cpu.processors, key=lambda each: (sibling[each], -each.performance, each.id))
 
 
-def _pinning_helps(cpu: Cpu, count: int) -> bool:
-    allowed = len(cpu.processors)
+def _equal_runs(count: int, runs: int) -> list[range]:
+    """As the native pool divides its threads."""
+    return [range(*edges) for edges in pairwise(-(-count * i // runs) for i in range(runs + 1))]
+
+
+def _choose(cpu: Cpu, count: int, pools: int) -> list[Processor]:
+    """Each pool takes the best of its own nodes, and others only once those are used up."""
+    free = _best_first(cpu)
+    nodes = sorted({processor.node for processor in free})
+    own = []
+    for pool, run in enumerate(_equal_runs(count, pools)):
+        first = pool * len(nodes) // pools
+        home = nodes[first : max(first + 1, (pool + 1) * len(nodes) // pools)]
+        own.append((run, [each for each in free if each.node in home][: len(run)]))
+        free = [each for each in free if each not in own[-1][1]]
+    spare = iter(free)
+    return [each for run, taken in own for each in (*taken, *islice(spare, len(run) - len(taken)))]
+
+
+def _can_pin(cpu: Cpu, count: int) -> bool:
     # Under a quota, other containers use these processors too, and would pick the same ones.
-    if count > allowed or simultaneous_threads(cpu) < allowed:
-        return False
-    if cpu.hybrid or count > PROCESSOR_GROUP:
+    return count <= len(cpu.processors) == simultaneous_threads(cpu)
+
+
+def _pinning_helps(cpu: Cpu, count: int, pools: int) -> bool:
+    if cpu.hybrid or count > PROCESSOR_GROUP or min(pools, cpu.nodes) > 1:
         return True
     # With cores to spare, the OS knows best which of them are idle.
-    return count >= cpu.cores and (count < allowed or cpu.nodes > 1)
+    return count >= cpu.cores and (count < len(cpu.processors) or cpu.nodes > 1)

@@ -43,6 +43,7 @@ class ModelRunner:
             plan.threads.count,
             plan.threads.processors,
             plan.step_tokens,
+            pools=plan.threads.pools,
             copy_to_large_pages=plan.copy_to_large_pages,
             exchange=exchange,
         )

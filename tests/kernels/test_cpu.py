@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.errors import EngineError
-from engine.formats import FORMATS
+from engine.formats import FORMATS, OWN_FORMATS
 from engine.kernels import reference
 from engine.kernels.cpu import CpuOps, best_instruction_set
 from engine.kernels.ops import ExpertShare, ExpertWeights, Gating, Routing
@@ -29,7 +29,8 @@ def ops(request):
 
 
 def test_block_sizes_are_those_of_gguf():
-    for name, format in FORMATS.items():
+    for name in FORMATS.keys() - OWN_FORMATS:
+        format = FORMATS[name]
         sizes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
         assert (format.block_weights, format.block_bytes) == sizes
 

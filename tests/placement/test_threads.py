@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.placement.plan import ThreadPlan
-from engine.placement.threads import plan_threads
+from engine.placement.threads import divide_threads, plan_threads
 from tests.placement.described import cpu
 
 HYBRID = cpu(p_cores=8, e_cores=16)
@@ -44,6 +44,38 @@ def test_threads_reach_every_processor_group():
     assert plan_threads(cpu(96, smt=1)).processors == tuple(range(96))
 
 
+def nodes_of(layout, plan):
+    node = {each.id: each.node for each in layout.processors}
+    return [node[each] for each in plan.processors]
+
+
+def test_each_node_gets_a_pool_of_its_own_cores():
+    xeon = cpu(64, nodes=4)
+    assert plan_threads(xeon) == ThreadPlan(64, tuple(range(0, 128, 2)), pools=4)
+    assert nodes_of(xeon, plan_threads(xeon, 6)) == [0, 0, 1, 2, 2, 3]
+    assert plan_threads(xeon, 3).pools == 3
+    assert plan_threads(cpu(64, nodes=4, quota=8)) == ThreadPlan(8)
+
+
+def test_any_number_of_pools_fits_any_number_of_nodes():
+    xeon = cpu(8, nodes=2)
+    assert nodes_of(xeon, plan_threads(xeon, 4, pools=4)) == [0, 0, 1, 1]
+    assert plan_threads(xeon, pools=1).pools == 1
+    assert plan_threads(cpu(8), 4, pools=2) == ThreadPlan(4, pools=2)
+    assert plan_threads(cpu(8), 2, pools=4) == ThreadPlan(2, pools=2)
+    lopsided = masked(xeon, {0, 8, 10, 12})
+    assert nodes_of(xeon, plan_threads(lopsided)) == [0, 1, 1, 1]
+
+
+def test_cpu_ranks_keep_to_their_own_nodes():
+    xeon = cpu(8, nodes=4)
+    plans = divide_threads(xeon, None, 2)
+    assert [(nodes_of(xeon, each), each.pools) for each in plans] == [
+        ([0, 0, 1, 1], 2),
+        ([2, 2, 3, 3], 2),
+    ]
+
+
 @settings(derandomize=True, deadline=None)
 @given(
     layout=st.builds(
@@ -56,10 +88,12 @@ def test_threads_reach_every_processor_group():
     ),
     mask=st.sets(st.integers(0, 96)),
     requested=st.none() | st.integers(1, 100),
+    pools=st.none() | st.integers(1, 9),
 )
-def test_threads_stay_inside_the_mask_and_quota(layout, mask, requested):
+def test_threads_stay_inside_the_mask_and_quota(layout, mask, requested, pools):
     layout = masked(layout, mask | {0})
-    plan = plan_threads(layout, requested)
+    plan = plan_threads(layout, requested, pools)
+    assert 1 <= plan.pools <= plan.count
     assert set(plan.processors) <= mask | {0}
     assert len(set(plan.processors)) in (0, plan.count)
     if requested:

@@ -1,0 +1,70 @@
+"""AMX, where the CPU has it, and everywhere on its twin in software.
+
+Weights and activations are rounded to bfloat16, which costs about 0.25% in a product.
+"""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engine.formats import FORMATS
+from engine.kernels import reference
+from engine.kernels.cpu import CpuOps
+from engine.kernels.ops import ExpertShare, ExpertWeights, Gating, Routing
+from engine.kernels.reference import relative_error
+from engine.native import native
+
+
+@pytest.fixture(scope="module", params=["amx", "plain_amx"])
+def ops(request):
+    if request.param == "amx" and "amx" not in native.instruction_sets():
+        pytest.skip("this CPU has no AMX")
+    return CpuOps(2, instruction_set=request.param)
+
+
+def product_error(ops, folder, format, rows, columns, tokens):
+    rng = np.random.default_rng(rows)
+    stored, weights = reference.random_tensor(folder, FORMATS[format], (rows, columns), rng)
+    x, out = rng.standard_normal((tokens, columns), np.float32), np.empty((tokens, rows), "f")
+    matrix = ops.matrix(stored)
+    ops.run(lambda: ops.linear(x, [matrix], out))
+    return np.linalg.norm(out - x @ weights.T) / np.linalg.norm(x @ weights.T)
+
+
+@pytest.mark.parametrize("format", sorted(FORMATS.keys() - {"F32"}))
+@settings(max_examples=4, derandomize=True, deadline=None)
+@given(rows=st.integers(8, 70), units=st.integers(1, 19), tokens=st.integers(9, 40))
+def test_any_shape_is_nearer_than_with_int8(ops, tmp_path_factory, format, rows, units, tokens):
+    block = FORMATS[format].block_weights
+    rows += 0 if FORMATS[format].quantised else 512
+    columns = -(-units * 32 // block) * block
+    error = product_error(ops, tmp_path_factory.mktemp("w"), format, rows, columns, tokens)
+    assert 1e-4 < error < 3.5e-3
+
+
+def test_long_rows_go_through_several_panels(ops, tmp_path):
+    assert product_error(ops, tmp_path, "Q4_K", 70, 2304, 300) < 3.5e-3
+
+
+@pytest.mark.parametrize(("format", "rows"), [("F32", 512), ("BF16", 384)])
+def test_routers_are_not_rounded(ops, tmp_path, format, rows):
+    assert product_error(ops, tmp_path, format, rows, 64, 20) < 1e-6
+
+
+def test_busy_and_quiet_experts_mix_in_one_step(ops, tmp_path):
+    rng = np.random.default_rng(0)
+    tensors = [reference.random_tensor(tmp_path, FORMATS["Q4_0"], (6, 96, 96), rng) for _ in "gud"]
+    bank = ops.expert_bank(
+        ExpertWeights(*(stored.unstack() for stored, _ in tensors)), 2, ExpertShare(range(6))
+    )
+    x, logits = rng.standard_normal((60, 96), np.float32), rng.standard_normal((60, 6))
+    chosen, weights = reference.route(logits - 0.7 * np.arange(6), 2, Gating(True))
+    counts = np.bincount(chosen.ravel())
+    assert counts.min() <= 4 < 32 < counts.max()
+    out = np.zeros_like(x)
+
+    ops.run(lambda: ops.mix_experts(x, bank, Routing(chosen, weights), 1.0, out))
+
+    floats = tuple(values for _, values in tensors)
+    assert relative_error(out, reference.mix_experts(x, floats, chosen, weights, False)) < 2e-2
