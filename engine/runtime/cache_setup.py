@@ -13,8 +13,8 @@ from engine.runtime.fingerprint import fingerprint
 from engine.runtime.prefix_cache import PrefixCache
 from engine.runtime.step import StepRunner
 
-# By default it takes this share of the RAM that the model leaves, up to this size. Where the weights
-# seem to leave none, they may be in VRAM or paged from disk, so it still takes a little.
+# By default it takes this share of the RAM that the model leaves, up to this size. Where the
+# weights seem to leave none, they may be in VRAM or paged from disk, so it still takes a little.
 RAM_SHARE, MOST_RAM_GIB = 1 / 4, 32
 DISK_GIB = 32
 
