@@ -31,7 +31,7 @@ from engine.runtime.step import StepRunner
 
 # Each report wakes the front, which takes a core from the kernels for a moment. So the tokens of
 # a fast model travel together, still as often as the eye can follow.
-REPORT_SECONDS = 0.03
+REPORT_SECONDS = 0.06
 # How often an idle worker looks whether the disk cache's writer can take more.
 WRITER_SECONDS = 0.01
 
