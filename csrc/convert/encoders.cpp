@@ -2,6 +2,8 @@
 // mix the two, nothing of the standard library is used.
 #include "csrc/convert/encoders.h"
 
+#include <emmintrin.h>
+
 #include "csrc/convert/half.h"
 
 namespace windlass::convert::WINDLASS_ISA {
@@ -45,23 +47,28 @@ bool q8_0(const float* x, uint8_t* __restrict out) {
   return true;
 }
 
-// The first weight of the largest size gets the level -8.
-bool q4_0(const float* x, uint8_t* __restrict out) {
-  const float size = largest_size(x);
-  int32_t first = kGroup - 1;
-  _Pragma("GCC unroll 4") for (int32_t i = 0; i < kGroup; ++i) {
-    const int32_t place = i + kGroup * ((bits_of(x[i]) & 0x7FFFFFFF) != bits_of(size));
-    first = place < first ? place : first;
+// The first weight of the largest size.
+float peak(const float* x) {
+  const uint32_t size = bits_of(largest_size(x));
+  uint32_t places = 0;
+  for (int i = 0; i < kGroup; i += 4) {
+    const auto four = _mm_loadu_si128(reinterpret_cast<const __m128i*>(x + i));
+    const auto equal = _mm_cmpeq_epi32(four & _mm_set1_epi32(0x7FFFFFFF), _mm_set1_epi32(size));
+    places |= uint32_t(_mm_movemask_ps(_mm_castsi128_ps(equal))) << i;
   }
-  const float scale = x[first] / -8, factor = inverse(scale);
+  return x[__builtin_ctz(places)];
+}
+
+bool q4_0(const float* x, uint8_t* out) {
+  const float scale = peak(x) / -8, factor = inverse(scale);
   if (!store_scale(scale, out)) return false;
-  const auto level = [&](int i) {
-    const int rounded = int(x[i] * factor + 8.5f);
-    return rounded < 15 ? rounded : 15;
+  const auto four = [&](int i) { return _mm_cvttps_epi32(_mm_loadu_ps(x + i) * factor + 8.5f); };
+  const auto eight = [&](int i) { return _mm_packs_epi32(four(i), four(i + 4)); };
+  const auto sixteen = [&](int i) {
+    return _mm_min_epu8(_mm_packus_epi16(eight(i), eight(i + 8)), _mm_set1_epi8(15));
   };
-  _Pragma("GCC unroll 1") for (int i = 0; i < 16; ++i) {
-    out[2 + i] = uint8_t(level(i) | level(16 + i) << 4);
-  }
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(out + 2),
+                   sixteen(0) | _mm_slli_epi16(sixteen(16), 4));
   return true;
 }
 
