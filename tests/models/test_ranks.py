@@ -10,6 +10,7 @@ import pytest
 from engine.checkpoint import open_checkpoint
 from engine.formats import FORMATS
 from engine.kernels import reference
+from engine.layers.deferral import defer_experts
 from engine.models import build_decoder
 from engine.parallel.process import WorkerProcess
 from engine.placement.plan import GpuPlan, Plan, ThreadPlan
@@ -118,6 +119,22 @@ def test_biases_and_a_single_kv_head(logits, tmp_path, device):
 def test_layer_splits_and_leading_blocks_on_the_cpu(logits, tmp_path, device):
     teams = [layer_team(device, (3,)), layer_team(device, (1, 2, 3)), tensor_team(device, 2, 1)]
     check(logits, load(tmp_path, "granitemoe"), teams, TOLERANCE[device])
+
+
+def test_latent_attention_in_a_layer_split(logits, tmp_path, device):
+    decoder = load(tmp_path, "deepseek_v3")
+    check(logits, decoder, [layer_team(device, (2,)), tensor_team(device, 3, 2)], TOLERANCE[device])
+
+
+def test_deferred_experts_stay_on_their_device(logits, tmp_path, device):
+    plain = load(tmp_path, "deepseek_v3", first_k_dense_replace=0)
+    decoder = defer_experts(plain, 2)
+    check(logits, decoder, [tensor_team(device, 2), tensor_team(device, 4)], TOLERANCE[device])
+    # Blocks 0 and 1 are together, and 2 has only the last block after it.
+    pair = defer_experts(replace(plain, blocks=plain.blocks[:3]), 2).blocks[:2]
+    first_only = replace(plain, blocks=pair + plain.blocks[2:])
+    split = Team((plan_for(device, 2, 3),) * 2, cuts=(2,))
+    assert_agree(logits(decoder, split), logits(first_only, Team((PLAN,))), TOLERANCE[device])
 
 
 def test_cuts_fall_between_quantisation_blocks(logits, tmp_path):
