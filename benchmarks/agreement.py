@@ -11,6 +11,7 @@ import argparse
 from dataclasses import replace
 from itertools import pairwise
 
+import llama_cpp as ll
 import numpy as np
 import peer
 
@@ -39,7 +40,7 @@ def windlass(decoder: Decoder, threads: int, gpu_experts: int | None) -> np.ndar
 
 
 def llama_cpp(path: str, threads: int) -> np.ndarray:
-    peer.ll.llama_log_set(peer.quiet, None)
+    ll.llama_log_set(peer.quiet, None)
     with peer.load(path, gpu=False, repack=False) as model, peer.Context(model, threads) as context:
         return np.vstack([context.logits(ids).copy() for ids in SPANS])
 
