@@ -9,6 +9,7 @@ test adds `--devices cpu,cpu,cpu,cpu`.
 import base64
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from engine.text.tokenizer import spell_bytes
@@ -51,17 +52,18 @@ def arguments(number, folder):
 def setup_model(number):
     """Its greedy replies are lower-case letters and spaces."""
     if number in (1, 5):
-        return tiny_model("deepseek_v3", talkative=True, **_LONG)
+        model = tiny_model("deepseek_v3", talkative=True, **_LONG)
+        return replace(model, latent_layout=("kv_b",)) if number == 1 else model
     # The least that AMX tiles can hold in 4 parts, and in 2.
     sizes = {"hidden_size": 128, "moe_intermediate_size": 512 if number == 2 else 256}
+    sizes["num_hidden_layers"] = 4  # Deferral needs two mixtures before the last block.
     return tiny_model("kimi_k2", talkative=True, n_routed_experts=6, **sizes, **_LONG)
 
 
 def write_setup(number, folder):
     folder, model = Path(folder), setup_model(number)
     if number == 1:
-        # As early conversions are, with no groups of experts and with attn_kv_b.
-        model.latent_layout = ("kv_b",)
+        # Early conversions lack the groups of experts.
         lost = dict.fromkeys(("deepseek2.expert_group_count", "deepseek2.expert_group_used_count"))
         (folder / "DeepSeek-R1-UD-IQ1_S").mkdir(parents=True)
         path = folder / "DeepSeek-R1-UD-IQ1_S" / "DeepSeek-R1-UD-IQ1_S.gguf"

@@ -64,7 +64,8 @@ def test_the_self_test_covers_every_format_on_every_instruction_set():
     found = findings("--self-test", "--devices", "cpu,cpu")
     assert problems(found) == {}
     for name in native.instruction_sets():
-        assert set(found[f"{name} kernels"]["data"]["errors"]) == {*FORMATS, "attention"}
+        errors = found[f"{name} kernels"]["data"]["errors"]
+        assert set(errors) == {*FORMATS, "attention", "latent attention"}
     assert found["RAM speed"]["data"]["bytes_per_second"] > 0
     assert set(found["All-reduce"]["data"]["seconds"]) == {"14 KB", "32 MB"}
 

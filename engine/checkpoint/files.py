@@ -40,7 +40,7 @@ def read_bytes(path: Path) -> bytes:
                 f"{path} has {size:,} bytes, and the limit for such a file is "
                 f"{MAX_HEADER_BYTES:,}. Check that it is the right file."
             )
-        return file.read(MAX_HEADER_BYTES)
+        return file.read(size or MAX_HEADER_BYTES)  # A pipe has no size.
 
 
 def read_text(path: Path) -> str:

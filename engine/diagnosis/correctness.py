@@ -21,17 +21,20 @@ TOLERANCE = 0.02
 # One token, a few, and many each have kernels of their own.
 TOKEN_COUNTS = (1, 3, 3 * SMALL_STEP)
 HAND_OFF_LAYERS = 3
+KERNELS = (*FORMATS, "attention", "latent attention")
 
 
 def check_kernels(
-    ops: Ops, folder: Path, on_progress: Callable[[str], None], formats: Iterable[str] = FORMATS
+    ops: Ops, folder: Path, on_progress: Callable[[str], None], names: Iterable[str] = KERNELS
 ) -> Finding:
     errors = {}
-    for name in (*formats, "attention"):
+    for name in names:
         on_progress(name)
         trial = Trial(ops, folder)
         if name == "attention":
             trial.add_attention(PAGE_TOKENS + 3, 3, 1)
+        elif name == "latent attention":
+            trial.add_latent_attention(PAGE_TOKENS + 3, 3, 1)
         else:
             experts = trial.random_experts(FORMATS[name])
             for tokens in TOKEN_COUNTS:
@@ -40,7 +43,8 @@ def check_kernels(
         errors[name] = trial.error(partial(ops.run, trial.step))
     if wrong := [f"{name} (error {error:.2g})" for name, error in errors.items() if _bad(error)]:
         return failure("", f"Wrong results for {', '.join(wrong)}.")
-    summary = f"{len(errors) - 1} formats and attention match, within {max(errors.values()):.2%}"
+    formats = len(errors.keys() & FORMATS.keys())
+    summary = f"{formats} formats and attention match, within {max(errors.values()):.2%}"
     return Finding("", summary, {"errors": errors})
 
 

@@ -1,7 +1,9 @@
 """Ops on random data, each with the result that the plain reference gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ from engine.kernels.ops import (
     ExpertWeights,
     Gating,
     Heads,
+    LatentHeads,
     Operand,
     Ops,
     Routing,
@@ -106,39 +109,84 @@ class Trial:
         self._expect(out, expected)
 
     def add_attention(self, *chunks: int) -> None:
-        """One sequence, fed in chunks of these many tokens, with no rotation."""
+        """One sequence, fed in chunks of these many tokens."""
         ops, heads = self.ops, Heads(queries=4, kv=1, size=64, scale=0.25, interleaved=False)
-        pages = pages_for(sum(chunks))
-        kv = ops.kv_pages(pages, heads)
-        _, page_table = self._input(np.arange(pages, dtype=np.int32)[None, ::-1])
-        # A product is the only way to read an operand.
-        stored, readout = self._weights(FORMATS["F32"], 32, heads.queries * heads.size)
-        matrix = ops.matrix(stored)
-        history: list[np.ndarray] = []
+        kv = ops.kv_pages(pages_for(sum(chunks)), heads)
 
-        def add_chunk(tokens: int) -> None:
-            start = sum(map(len, history))
-            rows, qkv = self._random(tokens, (heads.queries + 2) * heads.size)
+        def attend(inputs: list[Buffer], batch: Batch, out: Operand) -> None:
+            ops.attention(inputs[0], heads, kv, batch, out)
+
+        def expected(qkv: np.ndarray) -> np.ndarray:
+            queries, keys, values = np.split(qkv.reshape(len(qkv), -1, heads.size), [-2, -1], 1)
+            return reference.attend(queries, keys, values, heads.scale)
+
+        inputs, outputs = [(heads.queries + 2) * heads.size], heads.queries * heads.size
+        self._add_sequence(chunks, inputs, heads.size, outputs, attend, expected)
+
+    def add_latent_attention(self, *chunks: int) -> None:
+        """The same, with a few heads of DeepSeek's sizes."""
+        count, plain, rotated, value, latent = 2, 128, 64, 128, 512
+        keys = self._weights(FORMATS["F16"], count * latent, plain)
+        values = self._weights(FORMATS["F16"], count * value, latent)
+        norm, norm_buffer = self._input(np.ones(latent, np.float32))
+        sized = partial(LatentHeads, count, plain, rotated, value, latent, 0.07, True)
+        heads = sized(norm_buffer, EPS, self.ops.matrix(keys[0]), self.ops.matrix(values[0]))
+        kv = self.ops.kv_pages(pages_for(sum(chunks)), heads)
+
+        def attend(inputs: list[Buffer], batch: Batch, out: Operand) -> None:
+            self.ops.latent_attention(inputs[0], inputs[1], heads, kv, batch, out)
+
+        def expected(queries: np.ndarray, latents: np.ndarray) -> np.ndarray:
+            in_floats = sized(norm, EPS, keys[1], values[1])
+            return reference.latent_attention(queries, latents, in_floats, [0.0] * (rotated // 2))
+
+        inputs = [count * (plain + rotated), latent + rotated]
+        self._add_sequence(chunks, inputs, rotated, count * value, attend, expected)
+
+    def _add_sequence(
+        self,
+        chunks: Sequence[int],
+        input_widths: list[int],
+        rotated: int,
+        width: int,
+        attend: Callable[[list[Buffer], Batch, Operand], None],
+        expected: Callable[..., np.ndarray],
+    ) -> None:
+        """With no rotation. `expected` gets each input for the sequence so far."""
+        ops = self.ops
+        _, page_table = self._input(np.arange(pages_for(sum(chunks)), dtype=np.int32)[None, ::-1])
+        # A product is the only way to read an operand.
+        stored, readout = self._weights(FORMATS["F32"], 32, width)
+        matrix = ops.matrix(stored)
+        history: list[tuple[np.ndarray, ...]] = []
+
+        def add_chunk(start: int, end: int) -> None:
+            tokens = end - start
+            rows, buffers = zip(*(self._random(tokens, each) for each in input_widths), strict=True)
             history.append(rows)
-            cosines_and_sines = np.repeat(
-                np.array([[1, 0]] * tokens, np.float32), heads.size // 2, 1
-            )
+            cosines_and_sines = np.array([[1, 0]] * tokens, np.float32).repeat(rotated // 2, 1)
             batch = Batch(
-                index=self._input(np.arange(start, start + tokens, dtype=np.int32))[1],
+                index=self._input(np.arange(start, end, dtype=np.int32))[1],
                 sequence=self._input(np.zeros(tokens, np.int32))[1],
                 page_table=page_table,
                 rotation=self._input(cosines_and_sines)[1],
                 spans=[range(tokens)],
+                lengths=[end],
             )
-            attended = ops.operand("attended", tokens, heads.queries * heads.size)
+            attended = ops.operand("attended", tokens, width)
             out = ops.allocate((tokens, len(readout)), "float32")
-            self._calls.append(lambda: ops.attention(qkv, heads, kv, batch, attended))
+            self._calls.append(lambda: attend(list(buffers), batch, attended))
             self._calls.append(lambda: ops.linear(attended, [matrix], out))
-            mine = slice(start, start + tokens)
-            self._expect(out, lambda _: _attend(np.concatenate(history), heads)[mine] @ readout.T)
 
-        for tokens in chunks:
-            add_chunk(tokens)
+            def read_out(rounded: bool) -> np.ndarray:
+                inputs = (np.concatenate(each)[:end] for each in zip(*history, strict=True))
+                result: np.ndarray = expected(*inputs)[start:] @ readout.T
+                return result
+
+            self._expect(out, read_out)
+
+        for start, end in pairwise(accumulate(chunks, initial=0)):
+            add_chunk(start, end)
 
     def _weights(self, format: Format, *shape: int) -> tuple[StoredTensor, np.ndarray]:
         return reference.random_tensor(self._folder, format, shape, self._rng)
@@ -166,11 +214,3 @@ class Trial:
         result = self.ops.host_array(tuple(buffer.shape), "float32")
         self._calls.append(lambda: self.ops.download(buffer, result))
         self._outputs.append((result, expected))
-
-
-def _attend(qkv: np.ndarray, heads: Heads) -> np.ndarray:
-    """Causal attention with one head of keys and values."""
-    *queries, keys, values = np.split(qkv, heads.queries + 2, axis=1)
-    future = np.triu(np.full((len(qkv), len(qkv)), -np.inf), 1)
-    scores = (query @ keys.T * heads.scale + future for query in queries)
-    return np.concatenate([reference.softmax(each) @ values for each in scores], axis=1)

@@ -42,7 +42,7 @@ def _check_belongs(tokenizer: Tokenizer, file: Path, checkpoint: Checkpoint) -> 
     tokens = checkpoint.config.list_of(str, "tokenizer.ggml.tokens", [])
     kinds = checkpoint.config.list_of(int, "tokenizer.ggml.token_type", [])
     for id, (token, kind) in enumerate(zip(tokens, kinds, strict=False)):
-        if kind == NORMAL and (own := tokenizer.spelling(id)) != token:
+        if kind == NORMAL and (own := tokenizer.spelling(id)) not in (token, None):
             raise from_another_model(f"its token {id} is {own!r}, not {token!r}")
     rows = len(tokens) or checkpoint.config.integer("vocab_size", tokenizer.size)
     if not rows * _LEAST_SHARE_OF_ROWS <= tokenizer.size <= rows:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -24,11 +26,11 @@ def gpu_ops(**options):
 class OneWrongBit(CpuOps):
     """It misreads one bit in each block of Q5_K."""
 
-    def _matrix(self, stored, data):
-        if stored.format.name == "Q5_K":
+    def matrix_from(self, data, format, shape):
+        if format.name == "Q5_K":
             data = data.copy()
-            data[20 :: stored.format.block_bytes] ^= 1
-        return super()._matrix(stored, data)
+            data[20 :: format.block_bytes] ^= 1
+        return super().matrix_from(data, format, shape)
 
 
 class SilentAttention(CpuOps):
@@ -36,11 +38,18 @@ class SilentAttention(CpuOps):
         self.upload(np.full_like(out, np.nan), out)
 
 
+class UnscaledLatents(CpuOps):
+    def latent_attention(self, queries, latents, heads, *rest):
+        super().latent_attention(queries, latents, replace(heads, scale=0.05), *rest)
+
+
 @pytest.mark.parametrize(
-    ("faulty", "name"), [(OneWrongBit, "Q5_K"), (SilentAttention, "attention")]
+    ("faulty", "name"),
+    [(OneWrongBit, "Q5_K"), (SilentAttention, "attention"), (UnscaledLatents, "latent attention")],
 )
 def test_a_wrong_kernel_is_named(tmp_path, faulty, name):
-    finding = check_kernels(faulty(1, step_tokens=STEP_TOKENS), tmp_path, quietly, ["Q4_0", "Q5_K"])
+    names = ["Q4_0", "Q5_K", "attention", "latent attention"]
+    finding = check_kernels(faulty(1, step_tokens=STEP_TOKENS), tmp_path, quietly, names)
     assert finding.status == "problem"
     assert finding.problem.startswith(f"Wrong results for {name} (")
     assert "," not in finding.problem
@@ -64,7 +73,7 @@ def test_each_usable_card_is_tested_under_its_own_uuid():
 
 @pytest.mark.triton
 def test_the_gpus_kernels_pass(tmp_path):
-    finding = check_kernels(gpu_ops(), tmp_path, quietly, ["Q8_0"])
+    finding = check_kernels(gpu_ops(), tmp_path, quietly, ["Q8_0", "attention"])
     assert finding.status == "ok", finding.problem
 
 
