@@ -32,7 +32,7 @@ class Library:
         self._turn = asyncio.Lock()
         self._users = 0
         self._unused = asyncio.Event()
-        self._loader = ThreadPoolExecutor(1)
+        self._loader = ThreadPoolExecutor(2)  # so that a switch can end a load that nobody awaits
         self._switching: asyncio.Future[None] | None = None
         self._loading: asyncio.Future[None] | None = None
         self.closed = False

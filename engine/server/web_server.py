@@ -55,7 +55,7 @@ class WebServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The engine goes first, which ends every open request with an error that says so."""
         self._first_load.cancel()
-        await asyncio.to_thread(self._service.library.close)
+        self._service.library.close()  # not on the pool, whose threads may be waiting for it
         await super().shutdown(sockets)
 
     async def _load_first_model(self) -> None:

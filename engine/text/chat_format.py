@@ -75,8 +75,9 @@ class ChatFormat:
         return self._tokenizer.encode(prompt.text), prompt
 
     def _prompt(self, chat: Chat, literal: Callable[[Any], Any]) -> Prompt:
+        listed = [tool for tool in chat.tools if not tool["function"].get("defer_loading")]
         # First, since adapting may write control tokens into a message.
-        messages, tools, variables = literal((chat.messages, chat.tools, chat.variables))
+        messages, tools, variables = literal((chat.messages, listed, chat.variables))
         messages, tools = adapt(messages, tools, self._traits)
         variables = {**_switches(chat.reasoning_effort), **variables}
         if tools:
