@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import contextmanager
 
-import httpx
+import httpx2
 
 from tests.end_to_end.programs import PATIENCE, await_end, command, environment, workers_of
 
@@ -20,7 +20,7 @@ def until(condition):
 
 
 def client_for(url):
-    return httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=False)
+    return httpx2.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=False)
 
 
 class Program:

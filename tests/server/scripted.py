@@ -147,7 +147,8 @@ def openai_client(url, key="unused"):
 def anthropic_client(url, key="unused"):
     import anthropic
 
-    http = anthropic.DefaultHttpxClient(trust_env=False, verify=False)
+    # The SDK's own transport sets keep-alive options that Wine 8 lacks.
+    http = client_for(url)
     return anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, http_client=http)
 
 
