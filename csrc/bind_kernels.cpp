@@ -273,12 +273,14 @@ void bind_expert_service(nb::module_& module) {
       .def("slot_at", &Mailbox::slot_at, "sender"_a, "round"_a);
 
   nb::class_<ExpertService>(module, "ExpertService")
-      .def(nb::init<Processor&, int, int, int>(), "processor"_a, "hidden"_a, "top_k"_a,
-           "step_tokens"_a, nb::keep_alive<1, 2>())
+      .def(nb::init<Processor&, int, int, int, int>(), "processor"_a, "hidden"_a, "inner"_a,
+           "top_k"_a, "step_tokens"_a, nb::keep_alive<1, 2>())
       .def_ro("mailbox", &ExpertService::mailbox)
       .def_ro("experts_at", &ExpertService::experts_at)
       .def_ro("weights_at", &ExpertService::weights_at)
       .def_ro("rows_at", &ExpertService::rows_at)
+      .def_ro("busy_seconds", &ExpertService::busy_seconds)
+      .def_ro("inner_at", &ExpertService::inner_at)
       .def(
           "add_layer",
           [](ExpertService& service, const HeldBank& held) { return service.add_layer(held.bank); },

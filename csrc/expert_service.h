@@ -9,25 +9,40 @@ namespace windlass {
 class ExpertService {
  public:
   static constexpr int kGpu = 0, kCpu = 1;
+  static constexpr size_t kHeaderBytes = 128;
 
-  ExpertService(Processor& cpu, int hidden, int top_k, int step_tokens);
+  struct Request {
+    uint64_t round;
+    uint64_t fetched;
+    int32_t layer, tokens, deferred, collects, split_expert, split_row;
+    float scale;
+  };
+
+  ExpertService(Processor& cpu, int hidden, int inner, int top_k, int step_tokens);
 
   // The bank must outlive the service.
   int add_layer(const ExpertBank& bank);
-  // Answers up to `rounds` requests, waiting at most `patience` for each. Returns how many.
+  // Follows the GPU for `rounds` rounds, waiting at most `patience` for each. Returns how many.
   int serve(int rounds, std::chrono::nanoseconds patience);
 
-  const size_t experts_at, weights_at, rows_at;
+  const size_t experts_at, weights_at, rows_at, inner_at;
   const size_t slot_bytes;
   const platform::SharedMemory memory;
   Mailbox mailbox;
+  double busy_seconds = 0;  // spent on answers
 
  private:
-  void answer(const std::byte* request, float* reply);
+  void answer(std::byte* slot, std::byte* reply);
+  void run_split(const Request&, const std::byte* slot, float* out);
+  void run_choices(const Request&, const std::byte* slot, int first, int stop, float* sums);
 
   Processor& cpu_;
-  int hidden_, top_k_, step_tokens_;
+  int hidden_, inner_, top_k_, step_tokens_;
   std::vector<const ExpertBank*> layers_;
+  // The slot of an answered request whose deferred experts have not run yet.
+  const std::byte* unfinished_ = nullptr;
+  std::vector<float> deferred_sums_, rows_;
+  std::vector<int32_t> choices_;
 };
 
 }  // namespace windlass

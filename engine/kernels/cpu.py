@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate, compress
 
 import numpy as np
@@ -65,7 +66,8 @@ class CpuOps:
         self.instruction_set = instruction_set or best_instruction_set()
         self.processor = native.Processor(threads, list(processors), self.instruction_set, pools)
         self.files = MappedFiles()
-        self._pools = pools
+        # A large page lies on one node, and would hold several pools' rows.
+        self.large_pages = pools == 1
         self._step_tokens = step_tokens
         self._copy_to_large_pages = copy_to_large_pages
         self._arena = np.zeros(0, np.uint8)
@@ -104,6 +106,18 @@ class CpuOps:
         gate, up, down = (matrices[i * len(ids) : (i + 1) * len(ids)] for i in range(3))
         return self.bank_from(weights.count, ids, gate, up, down)
 
+    def router(
+        self, stored: StoredTensor, gating: Gating, bank: native.ExpertBank
+    ) -> Callable[[np.ndarray, Routing], None]:
+        weights = [self.matrix(stored)]
+
+        def route(x: np.ndarray, out: Routing) -> None:
+            logits = self.buffer("router_logits", len(x), stored.shape[0])
+            self.linear(x, weights, logits)
+            self.route(logits, gating, out)
+
+        return route
+
     def kv_pages(self, pages: int, heads: Heads | LatentHeads) -> np.ndarray:
         if isinstance(heads, LatentHeads):
             width = heads.latent + heads.rotated
@@ -126,6 +140,11 @@ class CpuOps:
         self.processor.place_pages(arrays)
 
     def _load(self, tensors: Sequence[StoredTensor]) -> list[native.Matrix]:
+        pairs = zip(self.weight_bytes(tensors), tensors, strict=True)
+        return [self.matrix_from(data, each.format, each.shape) for data, each in pairs]
+
+    def weight_bytes(self, tensors: Sequence[StoredTensor]) -> list[np.ndarray]:
+        """Copies where the plan has room for them or the file's layout differs, else mappings."""
         copied = [self._copy_to_large_pages or not stored.in_place for stored in tensors]
         to_copy = list(compress(tensors, copied))
         # One allocation for all: a process may have fewer mappings than a large model has experts.
@@ -136,7 +155,7 @@ class CpuOps:
         self.files.read(zip(to_copy, copies, strict=True))
         filled = iter(copies)
         return [
-            self.matrix_from(next(filled) if copy else self._map(each), each.format, each.shape)
+            next(filled) if copy else self._map(each)
             for each, copy in zip(tensors, copied, strict=True)
         ]
 
@@ -147,16 +166,17 @@ class CpuOps:
         return self.files.bytes(stored)
 
     def _take_from_arena(self, size: int) -> np.ndarray:
-        # A large page lies on one node, and would hold several pools' rows.
-        large_pages = self._pools == 1
         if size > _ARENA_PIECE // 8:
-            return native.allocate(size, large_pages)
+            return native.allocate(size, self.large_pages)
         if size > len(self._arena):
-            self._arena = native.allocate(_ARENA_PIECE, large_pages)
+            self._arena = native.allocate(_ARENA_PIECE, self.large_pages)
         taken, self._arena = self._arena[:size], self._arena[size:]
         return taken
 
     # Working memory
+
+    def layer(self, tokens: int) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def buffer(self, name: str, tokens: int, width: int, dtype: str = "float32") -> np.ndarray:
         dtype = "float32" if dtype == "narrow" else dtype
@@ -301,6 +321,12 @@ class CpuOps:
         self._program.all_reduce(self._exchange.mailbox, self._exchange.rank, experts, x)
 
     # Running
+
+    def claim_kv(self, pages: int) -> None:
+        """Pages that were never written take no RAM anyway."""
+
+    def expert_counts(self) -> None:
+        return None
 
     def run(self, step: Callable[[], None]) -> None:
         self.record(step)()

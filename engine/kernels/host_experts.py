@@ -1,29 +1,43 @@
-"""The CPU's side of the mailbox: it runs the experts that a GPU does not hold."""
+"""The CPU's side of the mailbox: it runs what a GPU leaves to it in a small step."""
 
 import numpy as np
 
 from engine.kernels.cpu import CpuOps
 from engine.kernels.exchange import Channel
-from engine.kernels.ops import ExpertShare, ExpertWeights
+from engine.kernels.ops import SMALL_STEP
 from engine.native import native
 
 GPU, CPU = 0, 1
 
+HEADER = np.dtype(
+    [
+        ("round", "i8"),  # a round with another number here holds no request
+        ("fetched", "i8"),  # set to the round, later, once the GPU has fetched its share
+        ("layer", "i4"),
+        ("tokens", "i4"),
+        ("deferred", "i4"),  # these two as in Deferral
+        ("collects", "i4"),
+        ("split_expert", "i4"),  # or -1. The CPU runs only its gate and up, from `split_row`.
+        ("split_row", "i4"),
+        ("scale", "f4"),
+    ]
+)
+
 
 class HostExperts:
-    """Every request gets a reply in the same round.
+    """The GPU posts a round for each layer, and waits for the reply only if it holds a request.
 
-    A request holds, at these offsets from its slot:
-      0           int32 layer and tokens
-      experts_at  int32 [tokens, top_k]; those that add_layer did not load are skipped, as is -1
-      weights_at  float32 [tokens, top_k]
-      rows_at     float32 [tokens, hidden]
-    A reply is float32 [tokens, hidden]: the weighted sums, zero where a token had no expert here.
+    Offset      In a request                       In its reply
+    0           HEADER                             int32: whether the GPU had fetched by then
+    experts_at  int32 [tokens, top_k], -1 to skip
+    weights_at  float32 [tokens, top_k]
+    rows_at     float32 [tokens, hidden]           the same shape: scale times the weighted sums
+    inner_at                                       a row of the split expert's gated values for
+                                                   each token that chose it
     """
 
-    def __init__(self, cpu: CpuOps, hidden: int, top_k: int, step_tokens: int) -> None:
-        self._cpu = cpu
-        self._service = native.ExpertService(cpu.processor, hidden, top_k, step_tokens)
+    def __init__(self, cpu: CpuOps, hidden: int, inner: int, top_k: int) -> None:
+        self._service = native.ExpertService(cpu.processor, hidden, inner, top_k, SMALL_STEP)
         mailbox = self._service.mailbox
         # Page-aligned, for the GPU to pin.
         self.memory: np.ndarray = mailbox.memory.view()
@@ -31,14 +45,19 @@ class HostExperts:
         self.experts_at: int = self._service.experts_at
         self.weights_at: int = self._service.weights_at
         self.rows_at: int = self._service.rows_at
+        self.inner_at: int = self._service.inner_at
 
-    def add_layer(self, weights: ExpertWeights, experts: range) -> int:
-        """Load some of a layer's experts. Return the number by which requests name the layer."""
-        return self._service.add_layer(self._cpu.expert_bank(weights, 0, ExpertShare(experts)))
+    @property
+    def busy_seconds(self) -> float:
+        return self._service.busy_seconds
+
+    def add_layer(self, bank: native.ExpertBank) -> int:
+        """Return the number by which requests name the layer."""
+        return self._service.add_layer(bank)
 
     def serve(self, rounds: int, patience: float) -> int:
-        """Answer up to `rounds` requests on this thread and the pool, and return how many.
+        """Follow the GPU for `rounds` rounds, on this thread and the pool, and return how many.
 
-        It returns early once it has waited `patience` seconds for a request.
+        It returns early once it has waited `patience` seconds for a round.
         """
         return self._service.serve(rounds, patience)

@@ -7,8 +7,9 @@ weights take them as floats.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -142,11 +143,31 @@ class ExpertShare:
     """The experts that a back end answers for. Other ranks run the rest."""
 
     held: range
-    on_host: range = range(0)  # a GPU leaves these to the CPU
+    # A GPU leaves these in RAM, and caches them in at least `slots` slots.
+    on_host: range = range(0)
+    slots: int = 0
+    pinned: int = 0  # how many of them are copied to RAM that the GPU can read
+    borrows: bool = False  # whether idle KV pages and working memory give more slots
 
     @staticmethod
     def first(held: int, count: int) -> "ExpertShare":
         return ExpertShare(range(min(held, count)), range(held, count))
+
+
+class ExpertCounts(NamedTuple):
+    """What an expert cache has done in all small steps."""
+
+    uses: int = 0
+    hits: int = 0
+    # Bytes of experts that crossed the link when needed, or earlier; and that the CPU ran.
+    fetched: int = 0
+    foreseen: int = 0
+    computed: int = 0
+    # From routing to the experts' sum. Of that, fetching; and waiting for the CPU afterwards.
+    seconds: float = 0.0
+    link_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    cpu_seconds: float = 0.0
 
 
 class Ops(Protocol):
@@ -161,14 +182,21 @@ class Ops(Protocol):
 
     def expert_bank(self, weights: ExpertWeights, top_k: int, share: ExpertShare) -> ExpertBank: ...
 
+    def router(
+        self, stored: StoredTensor, gating: Gating, bank: ExpertBank
+    ) -> Callable[[Operand, Routing], None]:
+        """Return the op that routes to the bank. Its result may come only with `mix_experts`."""
+
     def kv_pages(self, pages: int, heads: Heads | LatentHeads) -> KvPages:
         """Room for the float16 keys and values of `pages` times PAGE_TOKENS tokens.
 
         It is a Buffer with a row for each page, so that pages can be copied out and back.
         """
 
-    # Working memory. A name and width give the same address at every call, for any number of
-    # tokens up to the back end's step size.
+    # Working memory. Within a step, a name and size give the same memory at every call.
+
+    def layer(self, tokens: int) -> AbstractContextManager[None]:
+        """Working memory that is first named inside lasts only until the end."""
 
     def buffer(self, name: str, tokens: int, width: int, dtype: str = "float32") -> Buffer:
         """A "narrow" one may be float16: `linear` writes it, and attention or a norm reads it."""
@@ -257,6 +285,12 @@ class Ops(Protocol):
         """
 
     # Running. A step is a function that calls ops, and running it twice does no harm.
+
+    def claim_kv(self, pages: int) -> None:
+        """Until the next call, only this many leading pages hold anything or are written."""
+
+    def expert_counts(self) -> ExpertCounts | None:
+        """None with no expert cache."""
 
     def run(self, step: Callable[[], None]) -> None:
         """Return when the step's downloads have arrived."""

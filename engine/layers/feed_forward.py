@@ -82,22 +82,19 @@ class MixtureOfExperts:
 
     def load(self, ops: Ops, allotment: Allotment) -> Apply:
         norm = self.norm.load(ops, allotment.keeps_residual)
-        router = [ops.matrix(self.router)]
         bias = ops.vector(self.gating_bias) if self.gating_bias else None
-        gating = replace(self.gating, bias=bias)
         add_shared = self.shared.load_matrices(ops) if self.shared else None
         bank = ops.expert_bank(self.experts, self.top_k, allotment.experts)
+        route = ops.router(self.router, replace(self.gating, bias=bias), bank)
 
         def apply(hidden: Buffer, batch: Batch) -> Routing:
             tokens = hidden.shape[0]
-            logits = ops.buffer("router_logits", tokens, self.experts.count)
             routing = Routing(
                 ops.buffer("routed_experts", tokens, self.top_k, "int32"),
                 ops.buffer("routed_weights", tokens, self.top_k),
             )
             normed = norm(hidden)
-            ops.linear(normed, router, logits)
-            ops.route(logits, gating, routing)
+            route(normed, routing)
             ops.mix_experts(
                 normed,
                 bank,

@@ -15,13 +15,13 @@ from engine.placement.gpu_share import fill_cards
 from engine.placement.layout import Layout
 from engine.placement.machine import Machine
 from engine.placement.obstacles import raise_commit_limit
-from engine.placement.pinning import pin_experts
+from engine.placement.pinning import pin_experts, unlock_experts
 from engine.placement.plan import Plan
 from engine.placement.request import LAYER, Request
 from engine.placement.sizes import GIB, show_size
 from engine.placement.splits import cut_options, share_options
 from engine.placement.team import Team
-from engine.placement.threads import divide_threads, lead_threads, plan_threads
+from engine.placement.threads import divide_threads, plan_threads
 
 # Automatic contexts: the first whose KV leaves the weights their room, else the last.
 USUAL_CONTEXTS = (32768, 16384, 8192, 4096)
@@ -54,7 +54,7 @@ class Fitting:
         layout = next(filter(self._fits, map(self._arrange, contexts)), None)
         if layout is None:
             return None
-        layout = pin_experts(layout, self.machine)
+        layout = pin_experts(unlock_experts(layout, self.machine), self.machine)
         return layout.with_all(copy_to_large_pages=self._has_room_to_copy(layout))
 
     @property
@@ -128,8 +128,9 @@ class Fitting:
             plans = (plan,) * self.ranks
             teams = [Team(plans, cuts=cuts) for cuts in cut_options(decoder, plan, cards)]
         else:
-            threads = lead_threads(
-                self.machine.cpu, self.request.threads, self.ranks, self.request.thread_pools
+            request = self.request
+            threads = divide_threads(
+                self.machine.cpu, request.threads, self.ranks, request.thread_pools
             )
             plans = tuple(replace(plan, threads=each) for each in threads)
             teams = [Team(plans, shares) for shares in share_options(decoder, plan, cards)]

@@ -3,16 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
 
-from engine.kernels.gpu.workspace import Widths, workspace_bytes
+from engine.kernels.gpu.workspace import CPU_ROW_BYTES
 from engine.kernels.ops import PAGE_TOKENS
-from engine.layers.attention import Attention
 from engine.layers.decoder import Block, Decoder
-from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
-from engine.layers.latent_attention import LatentAttention
 from engine.placement.machine import Card
 from engine.placement.plan import Plan
 from engine.placement.sizes import GIB, MIB
 from engine.placement.team import Team
+from engine.placement.working_memory import working_memory
 from engine.weights import StoredTensor
 
 # Estimates of the worker's own RAM: Python and numpy, and with a GPU also torch and Triton.
@@ -20,6 +18,7 @@ CPU_WORKER_BYTES = 128 * MIB
 GPU_WORKER_BYTES = 3 * GIB // 2
 # VRAM that the driver takes for a block's recorded steps.
 GRAPH_BYTES = 9 * MIB // 4
+STAGING_BYTES = 80 * MIB
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ def vram_footprint(part: Decoder, plan: Plan, card: Card, summing: int) -> Footp
         dense=loaded_bytes(_tensors(blocks)) + loaded_bytes(part.head.dense_tensors()),
         kv=kv_bytes(blocks, plan),
         experts=_expert_bytes(part.blocks, plan.gpu.resident_experts),
-        workspace=_workspace_bytes(part, blocks, plan, summing),
+        workspace=sum(working_memory(part, blocks, plan, summing, plan.gpu.caches)),
         overhead=cuda_context_bytes(card, len(blocks)),
     )
 
@@ -82,10 +81,22 @@ def worker_footprint(part: Decoder, on_cpu: Sequence[Block], plan: Plan) -> Foot
     return Footprint(
         dense=loaded_bytes(tensors),
         kv=kv_bytes(on_cpu, plan),
-        workspace=_workspace_bytes(part, part.blocks, plan),
+        workspace=_worker_memory(part, on_cpu, plan),
         overhead=GPU_WORKER_BYTES if plan.gpu else CPU_WORKER_BYTES,
         private=sum(each.nbytes for each in tensors if not each.in_place),
     )
+
+
+def _worker_memory(part: Decoder, on_cpu: Sequence[Block], plan: Plan) -> int:
+    # The CPU keeps as float32 what a GPU keeps as float16.
+    computing = 2 * sum(working_memory(part, on_cpu, plan)) if on_cpu else 0
+    return computing + (pinned_for_steps(part, plan) if plan.gpu else 0)
+
+
+def pinned_for_steps(part: Decoder, plan: Plan) -> int:
+    """A GPU rank's inputs and results, and its rings for weights and KV on their way."""
+    floats = 2 * plan.step_tokens * part.hidden_size + plan.step_outputs * part.vocabulary_size
+    return 4 * floats + STAGING_BYTES + (CPU_ROW_BYTES if plan.gpu and plan.gpu.caches else 0)
 
 
 def shared_bytes(decoder: Decoder, team: Team, parts: Iterable[Decoder]) -> int:
@@ -132,38 +143,3 @@ def kv_bytes(blocks: Iterable[Block], plan: Plan) -> int:
 
 def _tensors(blocks: Iterable[Block]) -> list[StoredTensor]:
     return [tensor for block in blocks for tensor in block.dense_tensors()]
-
-
-def _workspace_bytes(part: Decoder, blocks: Sequence[Block], plan: Plan, summing: int = 1) -> int:
-    """Exact for the GPU. It also stands as the estimate for the CPU, which has the same buffers."""
-    per_token = 2 * part.hidden_size + 2 * len(part.rotary.frequencies) + 3
-    logits = plan.step_outputs * part.vocabulary_size
-    page_table = plan.step_sequences * plan.kv_pages
-    runner = 4 * (plan.step_tokens * per_token + logits + page_table)
-    widths = _widths(part, blocks)
-    return runner + sum(workspace_bytes(each, plan.step_tokens, summing) for each in widths)
-
-
-def _widths(part: Decoder, blocks: Sequence[Block]) -> list[Widths]:
-    """Each width has buffers of its own, and layers of different formats are cut differently."""
-    attention = {_head_widths(block.attention) for block in blocks}
-    layers = [block.feed_forward for block in blocks]
-    routed = [layer for layer in layers if isinstance(layer, MixtureOfExperts)]
-    mlps = (*layers, *(layer.shared for layer in routed))
-    dense = {layer.width for layer in mlps if isinstance(layer, GatedMlp)}
-    first, *others = sorted(attention)
-    widths = Widths(
-        part.hidden_size,
-        *first,
-        dense_inner=sum(dense),
-        experts=max((layer.experts.count for layer in routed), default=0),
-        top_k=max((layer.top_k for layer in routed), default=0),
-        expert_inner=max((layer.experts.gate[0].shape[0] for layer in routed), default=0),
-    )
-    return [widths, *(Widths(0, *each) for each in others)]
-
-
-def _head_widths(layer: Attention | LatentAttention) -> tuple[int, int, int]:
-    if isinstance(layer, LatentAttention):
-        return layer.heads, layer.heads, layer.plain_size + layer.rotated_size
-    return layer.heads, layer.kv_heads, layer.head_size

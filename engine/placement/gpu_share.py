@@ -11,10 +11,10 @@ from engine.placement.proportions import divide_within
 from engine.placement.request import Request
 from engine.placement.sizes import MIB
 
-# Longer steps read each expert fewer times in a long prompt, but their workspace displaces
-# experts. They may take this share of the room for experts.
-LONG_STEPS = (2048, 1024)
-LONG_STEP_SHARE = 1 / 8
+# Longer steps move each expert over the link fewer times in a long prompt.
+LONG_STEPS = (8192, 4096, 2048, 1024)
+# The most pinned RAM for the hidden states that ranks exchange.
+EXCHANGE_BYTES = 768 * MIB
 # The driver's unit. The workspace's size allows for rounding down to it.
 VRAM_PAGE = 2 * MIB
 
@@ -28,17 +28,22 @@ class _Layer(NamedTuple):
 def fill_cards(layout: Layout, request: Request) -> Layout | None:
     """Keep on the cards what fits of a new layout. None if one cannot take even one block."""
     for group in layout.groups:
+        if not _holds_all_experts(layout, group, request.gpu_experts):
+            borrows = request.gpu_experts is None
+            layout = layout.with_gpus(group, caches=True, locks_experts=True, borrows_slots=borrows)
         first_block = _first_block(layout, group)
         if first_block is None:
             return None
         layout = layout.with_gpus(group, first_block=first_block)
-    layout = _lengthen_steps(layout, request.step_tokens)
+    layout = _lengthen_steps(layout, request)
     for group in layout.groups:
         layout = _deal_experts(layout, group, request.gpu_experts)
     for rank in layout.ranks:
         used = layout.vram(rank)
         arena = (used.total - used.overhead) // VRAM_PAGE * VRAM_PAGE
-        layout = layout.with_gpus([rank], arena_bytes=arena)
+        layout = layout.with_gpus(
+            [rank], arena_bytes=arena, transient_bytes=layout.transient_bytes(rank)
+        )
     return layout
 
 
@@ -52,26 +57,29 @@ def _first_block(layout: Layout, group: range) -> int | None:
     return first if first in blocks else None
 
 
-def _lengthen_steps(layout: Layout, asked: int | None) -> Layout:
-    """A length that the user asked for may displace any number of experts."""
+def _holds_all_experts(layout: Layout, group: range, limit: int | None) -> bool:
+    if min(map(layout.room, group)) < 0:
+        return not all_expert_bytes(layout.on_gpu(group[0]))
+    dealt = _deal_experts(layout, group, limit)
+    held = sum(dealt.vram(rank).experts for rank in group)
+    return held == all_expert_bytes(layout.on_gpu(group[0]))
 
-    def spares_experts(longer: Layout, group: range) -> bool:
-        experts = all_expert_bytes(layout.on_gpu(group[0]))
-        keep = min(experts, sum(map(layout.room, group)) * (1 - LONG_STEP_SHARE))
-        rooms = list(map(longer.room, group))
-        return min(rooms) >= 0 and sum(rooms) >= keep
 
-    plan = layout.team.plans[0]
-    if asked:
-        longer = layout.with_all(step_tokens=min(asked, plan.kv_pages * PAGE_TOKENS))
-        if min(map(longer.room, layout.ranks)) >= 0:
-            return longer
-    for tokens in LONG_STEPS:
-        longer = layout.with_all(step_tokens=tokens)
-        fills_a_step = tokens <= min(plan.context, asked or tokens)
-        if fills_a_step and all(spares_experts(longer, group) for group in layout.groups):
-            return longer
-    return layout
+def _lengthen_steps(layout: Layout, request: Request) -> Layout:
+    """A cache has their working memory between prompts, so it loses nothing to them."""
+
+    def fits(longer: Layout) -> bool:
+        return min(map(longer.room, layout.ranks)) >= 0 and all(
+            layout.gpu(group[0]).caches or _holds_all_experts(longer, group, request.gpu_experts)
+            for group in layout.groups
+        )
+
+    plan, asked = layout.team.plans[0], request.step_tokens
+    exchanged = 4 * layout.decoder.hidden_size * (1 + 2 * len(layout.team.shares))
+    longest = min(plan.context, asked or EXCHANGE_BYTES // exchanged)
+    lengths = [min(asked, plan.kv_pages * PAGE_TOKENS)] if asked else []
+    lengths += [tokens for tokens in LONG_STEPS if tokens <= longest]
+    return next(filter(fits, (layout.with_all(step_tokens=each) for each in lengths)), layout)
 
 
 def _deal_experts(layout: Layout, group: range, limit: int | None) -> Layout:

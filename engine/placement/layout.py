@@ -18,6 +18,7 @@ from engine.placement.footprint import (
 from engine.placement.plan import GpuPlan, Plan
 from engine.placement.request import LAYER, TENSOR
 from engine.placement.team import Team
+from engine.placement.working_memory import working_memory
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Layout:
     def cpu_threads(self) -> int:
         """How many compute at the same time."""
         counts = [plan.threads.count for plan in self.team.plans]
-        return sum(counts) if self.team.shares and not self.cards else counts[0]
+        return sum(counts) if self.team.shares else counts[0]
 
     def gpu(self, rank: int) -> GpuPlan:
         gpu = self.team.plans[rank].gpu
@@ -93,6 +94,11 @@ class Layout:
     def vram(self, rank: int) -> Footprint:
         plan, summing = self.team.plans[rank], len(self.team.shares) or 1
         return vram_footprint(self.parts[rank], plan, self.cards[rank].card, summing)
+
+    def transient_bytes(self, rank: int) -> int:
+        part, plan, summing = self.parts[rank], self.team.plans[rank], len(self.team.shares) or 1
+        caches = self.gpu(rank).caches
+        return working_memory(part, self.on_gpu(rank), plan, summing, caches).transient
 
     def room(self, rank: int) -> int:
         return self.cards[rank].budget - self.vram(rank).total
@@ -123,11 +129,14 @@ class Layout:
             pinned = sum(self.gpu(rank).pinned_bytes for rank in group)
             experts -= min(in_vram, all_expert_bytes(self.on_gpu(group[0])) - pinned)
             part = self.parts[group[0]].blocks
-            converted -= sum(converted_expert_bytes(part, counts) for counts in held)
+            gpu = self.gpu(group[0])
+            if gpu.locks_experts or not gpu.caches:
+                converted -= sum(converted_expert_bytes(part, counts) for counts in held)
         counts = (block.experts.count if block.experts else 0 for block in blocks)
+        converted += converted_expert_bytes(blocks, counts)
         common = Footprint(
-            experts=experts + all_expert_bytes(blocks),
-            converted=converted + converted_expert_bytes(blocks, counts),
+            experts=max(experts + all_expert_bytes(blocks), converted),
+            converted=converted,
             workspace=self.shared_bytes,
         )
         return sum(map(self.worker, self.ranks), common)

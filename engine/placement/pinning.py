@@ -1,22 +1,29 @@
 """How many bytes of experts each rank may copy into pinned RAM, from which its card reads them."""
 
-from engine.placement.footprint import all_expert_bytes
+from engine.placement.footprint import all_expert_bytes, pinned_for_steps
 from engine.placement.layout import Layout
 from engine.placement.machine import Machine
-from engine.placement.sizes import GIB, MIB
+from engine.placement.sizes import GIB
+from engine.placement.team import bytes_on_host
 
 # Pinned RAM cannot be paged out, so the larger of these stays free.
 MARGIN_SHARE, MARGIN_BYTES = 0.05, 4 * GIB
 # Windows refuses near half of RAM, and a refusal can spoil later attempts.
 WDDM_SHARE = 0.4
-# A rank's rings for weights and KV on their way.
-STAGING_BYTES = 256 * MIB
+
+
+def unlock_experts(layout: Layout, machine: Machine) -> Layout:
+    """Converted experts can leave VRAM only if RAM has room for them as well."""
+    if not layout.cards:
+        return layout
+    unlocked, memory = layout.with_gpus(layout.ranks, locks_experts=False), machine.memory
+    ram, limits = unlocked.ram, [memory.available, memory.commit_available or memory.available]
+    fits = ram.essential + ram.converted + MARGIN_BYTES <= min(limits)
+    return unlocked if fits or ram.converted == layout.ram.converted else layout
 
 
 def pin_experts(layout: Layout, machine: Machine) -> Layout:
-    wishes = (
-        [_wish(layout, group) for group in layout.groups for _ in group] if layout.cards else []
-    )
+    wishes = [_wish(layout, rank) for rank in layout.ranks] if layout.cards else []
     if not (wanted := sum(wishes)):
         return layout
     allowed = max(0, min(wanted, *_limits(layout, machine, wanted)))
@@ -25,11 +32,10 @@ def pin_experts(layout: Layout, machine: Machine) -> Layout:
     return layout
 
 
-def _wish(layout: Layout, group: range) -> int:
-    """An equal part of the group's experts: those in VRAM too, as others may replace them."""
-    experts = all_expert_bytes(layout.on_gpu(group[0]))
-    held = sum(layout.vram(rank).experts for rank in group)
-    return experts // len(group) if held < experts else 0
+def _wish(layout: Layout, rank: int) -> int:
+    """Those that start in the cache too, as others may replace them."""
+    part = layout.parts[rank]
+    return bytes_on_host(part, layout.team.expert_shares(rank, part))
 
 
 def _limits(layout: Layout, machine: Machine, wanted: int) -> list[int]:
@@ -53,6 +59,5 @@ def _limits(layout: Layout, machine: Machine, wanted: int) -> list[int]:
 
 
 def _mailbox_bytes(layout: Layout) -> int:
-    # A rank and the CPU each have two slots for a step's hidden states.
-    slots = 4 * 4 * layout.team.plans[0].step_tokens * layout.decoder.hidden_size
-    return layout.shared_bytes + layout.team.ranks * (slots + STAGING_BYTES)
+    plans = zip(layout.parts, layout.team.plans, strict=True)
+    return layout.shared_bytes + sum(pinned_for_steps(part, plan) for part, plan in plans)

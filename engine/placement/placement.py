@@ -76,8 +76,10 @@ class Placement:
             return
         for rank, part in enumerate(layout.parts):
             experts = sum(
-                len(self.team.expert_share(rank, index, each.count).held) * each.bytes_each
-                for index, block in enumerate(part.blocks)
+                len(share.held) * each.bytes_each
+                for block, share in zip(
+                    part.blocks, self.team.expert_shares(rank, part), strict=True
+                )
                 if (each := block.experts)
             )
             used = replace(layout.worker(rank), experts=experts)

@@ -22,7 +22,13 @@ class GpuPlan:
     resident_experts: tuple[int, ...]  # for every block of the model
     uuid: str | None = None  # the card's one name that NVML and CUDA agree on
     arena_bytes: int = 0  # the VRAM to allocate at once: all that is planned but the CUDA context
-    pinned_bytes: int = 0  # of experts that this rank may copy into pinned RAM
+    transient_bytes: int = 0  # the part of that which only large steps use
+    # Whether the plan has room for a cache, as it needs if the cards cannot hold all experts.
+    caches: bool = False
+    pinned_bytes: int = 0  # of experts that it may copy into pinned RAM
+    # Whether its resident experts stay in VRAM for good, as RAM has no room for them.
+    locks_experts: bool = False
+    borrows_slots: bool = False  # from idle KV pages and working memory
 
 
 @dataclass(frozen=True)

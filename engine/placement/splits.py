@@ -34,7 +34,7 @@ def cut_options(decoder: Decoder, plan: Plan, cards: Cards) -> list[tuple[int, .
     even = _fill_evenly(dense, experts, _layer_rooms(decoder, plan, cards))
 
     whole = [a + b for a, b in zip(dense, experts, strict=True)]
-    rooms = _layer_rooms(decoder, replace(plan, step_tokens=LONG_STEPS[0]), cards)
+    rooms = _layer_rooms(decoder, replace(plan, step_tokens=LONG_STEPS[-1]), cards)
     left = sum(whole)
     for rank in sorted(range(len(cards)), key=lambda rank: -cards[rank].speed.vram):
         # Blocks are whole, so up to one block's worth of each card stays empty.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from engine.kernels.ops import ExpertShare
 from engine.layers.decoder import Decoder
 from engine.layers.sharding import NOTHING, WHOLE, Share
-from engine.placement.plan import Plan
+from engine.placement.plan import GpuPlan, Plan
 
 
 @dataclass(frozen=True)
@@ -36,18 +36,44 @@ class Team:
             return tensor_part(decoder, Share(self.shares, rank), gpu.first_block if gpu else 0)
         return layer_part(decoder, self.cuts, rank)
 
-    def expert_share(self, rank: int, block: int, count: int) -> ExpertShare:
-        """Who runs which of a block's `count` experts, as the rank sees it."""
+    def expert_shares(self, rank: int, part: Decoder) -> list[ExpertShare]:
+        """Which experts of each block of its `part` a rank answers for."""
+        counts = [block.experts.count if block.experts else 0 for block in part.blocks]
         gpu = self.plans[rank].gpu
         if gpu is None:
-            return ExpertShare((Share(self.shares, rank) if self.shares else WHOLE).cut(count))
-        if block < gpu.first_block or not self.shares:
-            return ExpertShare.first(gpu.resident_experts[block], count)
-        held = [plan.gpu.resident_experts[block] for plan in self.plans if plan.gpu]
-        start = sum(held[:rank])
-        # Rank 0's process is the one expert service.
-        on_host = range(sum(held), count) if rank == 0 else range(0)
-        return ExpertShare(range(start, start + held[rank]), on_host)
+            share = Share(self.shares, rank) if self.shares else WHOLE
+            return [ExpertShare(share.cut(count)) for count in counts]
+        group = [plan.gpu for plan in self.plans if plan.gpu] if self.shares else [gpu]
+        member = rank if self.shares else 0
+        resident = list(zip(*(each.resident_experts for each in group), strict=True))
+        blocks = list(zip(counts, resident, strict=True))[gpu.first_block :]
+        caches = any(sum(held) < count for count, held in blocks)
+        leading = [ExpertShare(range(count)) for count in counts[: gpu.first_block]]
+        shares = [_gpu_share(gpu, member, count, held, caches) for count, held in blocks]
+        pinned = gpu.pinned_bytes / max(1, bytes_on_host(part, leading + shares))
+        # The same part of every layer, so that the link has work in all of them.
+        return leading + [
+            replace(each, pinned=int(min(pinned, 1) * len(each.on_host))) for each in shares
+        ]
+
+
+def bytes_on_host(part: Decoder, shares: list[ExpertShare]) -> int:
+    pairs = zip(part.blocks, shares, strict=True)
+    return sum(len(share.on_host) * each.bytes_each for b, share in pairs if (each := b.experts))
+
+
+def _gpu_share(
+    gpu: GpuPlan, member: int, count: int, resident: tuple[int, ...], caches: bool
+) -> ExpertShare:
+    """Cards that work together divide the rest evenly, so that their links share the misses."""
+    rest = Share((1.0,) * len(resident), member).cut(count - sum(resident))
+    start, held = sum(resident[:member]) + rest.start, resident[member]
+    own = range(start, start + held + len(rest))
+    if not caches:
+        return ExpertShare(own)
+    # One is always left to the cache, so that all of a card's layers work alike.
+    locked = min(held, len(own) - 1) if gpu.locks_experts and own else 0
+    return ExpertShare(own[:locked], own[locked:], held - locked, borrows=gpu.borrows_slots)
 
 
 def tensor_part(decoder: Decoder, share: Share, first_block: int = 0) -> Decoder:

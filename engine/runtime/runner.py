@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.kernels.cpu import CpuOps
 from engine.kernels.exchange import Exchange
-from engine.kernels.ops import SMALL_STEP, Ops
+from engine.kernels.ops import SMALL_STEP, ExpertCounts, Ops
 from engine.layers.base import Allotment
 from engine.layers.decoder import Decoder
 from engine.layers.deferral import self_contained
@@ -66,7 +66,7 @@ class ModelRunner:
         own_bytes = sum(len(stage.staged) for stage in self._stages)
         self.page_bytes = len(self._relay.page) if self._relay else own_bytes
         self.kv_extent = plan.kv_pages
-        self.lends_pages = False
+        self.lends_pages = any(each.gpu and each.gpu.borrows_slots for each in team.plans)
         if plan.gpu and rank == 0:
             self._warm_up()
 
@@ -94,8 +94,8 @@ class ModelRunner:
         with self._leading_team(move):
             self._move(move, relay.own_page if relay else contents)
 
-    def expert_hit_rate(self) -> float | None:
-        return None
+    def expert_counts(self) -> ExpertCounts | None:
+        return self._main.ops.expert_counts()
 
     def follow(self) -> NoReturn:
         relay = self._relay
@@ -129,6 +129,7 @@ class ModelRunner:
 
     def _claim_kv(self) -> None:
         """Every rank comes here before it touches a page: only `kv_extent` of them are in use."""
+        self._main.ops.claim_kv(self.kv_extent)
 
     def _move(self, move: PageMove, contents: np.ndarray) -> None:
         if self._relay:
@@ -172,6 +173,7 @@ class ModelRunner:
             cpu,
             plan.step_tokens,
             plan.gpu.arena_bytes,
+            transient=plan.gpu.transient_bytes,
             wait=wait,
             exchange=exchange,
         )
@@ -180,12 +182,10 @@ class ModelRunner:
         plan, team, rank = self._plan, self._team, self._rank
         first = plan.gpu.first_block if plan.gpu else 0
         blocks = self_contained(part.blocks[:first]) + self_contained(part.blocks[first:])
-        for index, block in enumerate(blocks):
+        shares = team.expert_shares(rank, part)
+        for index, (block, experts) in enumerate(zip(blocks, shares, strict=True)):
             stage = self._leading if index < first else self._main
             if stage:
-                experts = team.expert_share(
-                    rank, index, block.experts.count if block.experts else 0
-                )
                 stage.load(block, Allotment(plan.kv_pages, experts, rank == 0 or not team.shares))
             on_progress((index + 1) / len(part.blocks))
 

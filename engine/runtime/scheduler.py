@@ -99,6 +99,7 @@ class Scheduler:
 
     def statistics(self) -> Statistics:
         reading = any(each.lease.length < len(each.request.prompt) for each in self._running)
+        experts = self._runner.expert_counts()
         return Statistics(
             running=len(self._running),
             waiting=len(self._waiting),
@@ -109,7 +110,8 @@ class Scheduler:
             disk_cache_bytes=self.cache.disk_bytes,
             prompt_rate=self._prompt_rate.rate * reading,
             reply_rate=self._reply_rate.rate * self.busy,
-            expert_hit_rate=self._runner.expert_hit_rate(),
+            expert_hit_rate=experts.hits / experts.uses if experts and experts.uses else None,
+            experts=experts,
             totals=replace(self._totals),
         )
 

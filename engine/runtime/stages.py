@@ -63,9 +63,10 @@ class Stage(ABC):
 
     def _apply(self, layers: list[Apply], hidden: Buffer, batch: Batch) -> None:
         for layer in layers:
-            routing = layer(hidden, batch)
-            if self._sharded:
-                self.ops.all_reduce(hidden, routing)
+            with self.ops.layer(len(hidden)):
+                routing = layer(hidden, batch)
+                if self._sharded:
+                    self.ops.all_reduce(hidden, routing)
 
     @abstractmethod
     def _forward(self, shape: StepShape) -> None: ...

@@ -3,6 +3,8 @@
 from collections import deque
 from dataclasses import astuple, dataclass, field
 
+from engine.kernels.ops import ExpertCounts
+
 RATE_SECONDS = 3.0
 
 
@@ -32,8 +34,9 @@ class Statistics:
     # Tokens a second of all requests together, over the last seconds of such work. Else zero.
     prompt_rate: float = 0.0
     reply_rate: float = 0.0
-    # The share of routed experts that were found in VRAM. None where no cache holds experts.
+    # The share of routed experts that replies found in VRAM. None where no cache holds experts.
     expert_hit_rate: float | None = None
+    experts: ExpertCounts | None = None  # of the first card's cache, if it has one
     totals: Totals = field(default_factory=Totals)
 
     @property

@@ -6,6 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
+from engine.kernels.ops import ExpertCounts
+
 
 @dataclass(frozen=True)
 class Span:
@@ -37,5 +39,5 @@ class StepRunner(Protocol):
 
     def write_page(self, page: int, contents: np.ndarray) -> None: ...
 
-    def expert_hit_rate(self) -> float | None:
-        """None where no cache holds experts."""
+    def expert_counts(self) -> ExpertCounts | None:
+        """Rank 0's, or None where no cache holds experts."""

@@ -10,17 +10,38 @@ from engine.kernels.gpu import (
     dense,
     experts,
     latent_attention,
-    mailbox,
     peers,
     rounds,
     routing,
     rows,
 )
 from engine.kernels.gpu.decoders import lookup_table, row_type
-from engine.kernels.gpu.launch import Alias, launch
+from engine.kernels.gpu.launch import Alias
 from engine.kernels.gpu.memory import Workspace, round_up
-from engine.kernels.gpu.workspace import Widths
-from engine.kernels.ops import PAGE_TOKENS, Batch, Gating, Heads, LatentHeads, Routing, pages_for
+from engine.kernels.gpu.mixtures import FixedLayer
+from engine.kernels.ops import (
+    NO_DEFERRAL,
+    PAGE_TOKENS,
+    Batch,
+    Gating,
+    Heads,
+    LatentHeads,
+    Routing,
+    pages_for,
+)
+
+
+@dataclass(frozen=True)
+class Widths:
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    dense_inner: int
+    experts: int
+    top_k: int
+    expert_inner: int
+
 
 MODELS = {
     "qwen3-30b": Widths(2048, 32, 4, 128, 6144, 128, 8, 768),
@@ -115,16 +136,18 @@ class Catalogue:
         kinds = up.kind, up.kind, row_type(FORMATS[format], w.expert_inner)
         each = len(up.data)
         count = min(w.experts, POOL_BYTES // (3 * each))
-        slots = experts.Slots(
-            self._take(count * 3 * each).view(count, -1),
-            self._integers(torch.arange(w.experts) % count),
-            experts.SlotLayout(w.experts, w.top_k, each, 2 * each, 3 * each),
-            kinds,
-            (up.codebook,) * 3,
+        layout = experts.SlotLayout(
+            w.experts, w.top_k, w.hidden, w.expert_inner, each, 2 * each, 3 * each
+        )
+        first = 1 if self.device == "meta" else self._take(count * 3 * each).data_ptr()
+        table = (first + torch.arange(w.experts) % count * 3 * each).to(self.device)
+        layer = FixedLayer(
+            experts.ExpertType(layout, kinds, (up.codebook,) * 3), table, table.sign(), w.experts
         )
         x = self.workspace.operand("x", tokens, w.hidden)
         out, pairs = self.workspace.buffer("y", tokens, w.hidden), tokens * w.top_k
-        started = experts.mix(tuning, self.workspace, x, slots, self._routing(w, tokens), 1.0, out)
+        work = experts.Mixture(x, self._routing(w, tokens), 1.0, out, NO_DEFERRAL)
+        started = layer.launches(tuning, self.workspace, work)
         return Work(
             started, min(pairs, w.experts) * 3 * each, 6 * pairs * w.hidden * w.expert_inner
         )
@@ -197,19 +220,6 @@ class Catalogue:
         """Kernels that take this can only be compiled: nobody is at the other end."""
         words = self.allocate((2,), "int64")
         return rounds.Link(Alias(4096, torch.uint8), words, words, Alias(4096, torch.int64))
-
-    def mailbox(self, tuning, w, tokens, _):
-        link, box = self._link(), rounds.Box(2, 0, 128, 256, 1 << 20)
-        layout = mailbox.Request(w.hidden, w.top_k, 128, 256, 512)
-        x, routing = self.workspace.buffer("y", tokens, w.hidden), self._routing(w, tokens)
-        request = x, routing.experts, routing.weights, routing.experts, 0, 0
-        return Work(
-            [
-                launch(mailbox.post_kernel, (tokens,), link, *request, BOX=box, REQUEST=layout),
-                rounds.wait(link, box),
-                launch(mailbox.add_reply_kernel, (tokens,), link, x, 1.0, BOX=box, HIDDEN=w.hidden),
-            ]
-        )
 
     def all_reduce(self, tuning, w, tokens, ranks):
         box = rounds.Box(ranks, 1, 128, 128 * ranks, 16 << 20)

@@ -11,6 +11,7 @@ import sys
 
 from engine.formats import FORMATS
 from engine.kernels.gpu.tiles import Tuning
+from tests.gpu.cache_launches import cache_launches
 from tests.gpu.catalogue import MODELS, Catalogue
 from tests.gpu.offline import aim_at
 
@@ -18,7 +19,7 @@ CAPABILITIES = 86, 89, 120
 SHARED_BYTES = 99 * 1024
 # A product changes layout only for its results. A decoder that does so needs dozens of changes.
 MOST_LAYOUT_CHANGES = 12
-FORMATLESS = {"attention": 4096, "rows": None, "mailbox": None, "all_reduce": 3, "router": "F32"}
+FORMATLESS = {"attention": 4096, "rows": None, "all_reduce": 3, "router": "F32"}
 PRODUCTS = "qkv", "gated", "experts"
 
 
@@ -83,6 +84,13 @@ def routing_sums(catalogue):
     return tuple(found)
 
 
+def check_fits(launch):
+    kernel = launch.compile()
+    assert kernel.asm["cubin"]
+    assert kernel.metadata.shared <= SHARED_BYTES
+    return kernel
+
+
 def main():
     catalogue, formats = Catalogue("meta"), itertools.cycle(FORMATS)
     routings = set()
@@ -93,14 +101,12 @@ def main():
             full_form() if "--full" in sys.argv else short_form(formats)
         ):
             for launch in getattr(catalogue, op)(Tuning(), MODELS[model], tokens, detail).launches:
-                kernel = launch.compile()
-                shared = kernel.metadata.shared
-                print(
-                    f"sm_{capability} {kernel.name} {detail} {model} {tokens} {shared}", flush=True
-                )
-                assert kernel.asm["cubin"]
-                assert shared <= SHARED_BYTES
+                kernel = check_fits(launch)
+                print(f"sm_{capability} {kernel.name} {detail} {model} {tokens}", flush=True)
                 assert kernel.asm["ttgir"].count("convert_layout") <= MOST_LAYOUT_CHANGES
+        if "--full" in sys.argv or capability == CAPABILITIES[0]:
+            for launch in cache_launches():
+                print(f"sm_{capability} {check_fits(launch).name}", flush=True)
     check_that_a_stack_keeps_its_formats_apart(catalogue)
     assert len(routings) == 1, "routing differs between cards"
 

@@ -42,7 +42,7 @@ class Model:
             weights = ExpertWeights(*(stored.unstack() for stored, _ in tensors))
             self.banks.append(ops.expert_bank(weights, TOP_K, share))
             self.values.append([values for _, values in tensors])
-        self.mailbox = self.banks[0].mailbox
+        self.mailbox = ops.mixtures.cache and ops.mixtures.cache.small_steps.mailbox
         self.x, self.y = ops.host_array((2, STEP, HIDDEN), "float32")
         self.experts = ops.host_array((STEP, TOP_K), "int32")
         self.weights = ops.host_array((STEP, TOP_K), "float32")
@@ -119,14 +119,6 @@ def test_a_recorded_step_follows_its_inputs_and_equals_an_eager_one(
     np.testing.assert_array_equal(model.y[:tokens], recorded)
     assert model.counts() == (4 * LAYERS, 4 * LAYERS)
     assert model.ops.time_outs == 0
-
-
-def test_a_large_step_makes_one_round_trip_a_layer(tmp_path):
-    model = Model(tmp_path, 1, wait="spin")
-
-    model.check(lambda: model.ops.run(lambda: model.step(STEP)), STEP, tolerance=2e-3)
-
-    assert model.counts() == (LAYERS, LAYERS)
 
 
 def test_a_layer_that_is_all_in_vram_needs_no_mailbox(tmp_path):

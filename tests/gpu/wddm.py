@@ -1,6 +1,8 @@
 """A driver with no GPU that is as strict as Windows': kernels run in Triton's interpreter."""
 
+import ctypes
 import mmap
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
@@ -11,6 +13,59 @@ from engine.errors import EngineError
 from engine.kernels.gpu.launch import Alias
 
 ALIAS_SHIFT = 1 << 52
+
+
+class _Mark:
+    def __init__(self, driver):
+        self._driver, self.passed, self.then = driver, False, []
+
+    def reach(self):
+        with _Fetch.lock:
+            for work in self.then:
+                work()
+            self.passed = True
+
+    def __call__(self):
+        return self._driver.idle() or self.passed
+
+
+class _Fetch:
+    """Copies that happen as late as they may. Their targets hold NaNs from as early as they may."""
+
+    lock = threading.RLock()
+
+    def __init__(self, driver, copies, after, earlier):
+        self._copies, self._after, self._earlier = copies, after, earlier
+        with self.lock:
+            if after is None or after.passed:
+                self._spoil()
+            else:
+                after.then.append(self._spoil)
+
+    def __call__(self):
+        waiting = (each._after for each in self._unfinished())
+        if not all(after is None or after() for after in waiting):
+            return False
+        self.finish()
+        return True
+
+    def finish(self):
+        with self.lock:
+            for each in self._unfinished():
+                assert each._after is None or each._after.passed, "the stream waits for itself"
+                for target, source, size in each._copies:
+                    ctypes.memmove(target, source, size)
+                each._copies = each._earlier = None
+
+    def _unfinished(self):
+        chain, each = [], self
+        while each and each._copies is not None:
+            chain, each = [each, *chain], each._earlier
+        return chain
+
+    def _spoil(self):
+        for target, _, size in self._copies or ():
+            ctypes.memset(target, 255, size)
 
 
 class WddmDouble:
@@ -31,6 +86,7 @@ class WddmDouble:
         self._batched, self._running = [], None
         self._fault = None
         self._loaded = set()
+        self._last_fetch = None
 
     def free_bytes(self):
         return max(0, self.vram - sum(len(piece) for piece in self.allocations))
@@ -58,10 +114,20 @@ class WddmDouble:
         assert self._pinned_from(out.data_ptr()) is not None, "a slow, pageable copy"
         return lambda: out.copy_(source) is not None
 
+    def fetch(self, copies, after):
+        for target, source, size in copies:
+            assert len(self._pinned_from(source)) >= size, "a slow, pageable copy"
+            assert any(0 <= target - p.data_ptr() <= len(p) - size for p in self.allocations)
+        self._last_fetch = _Fetch(self, copies, after, self._last_fetch)
+        return self._last_fetch
+
     def mark(self):
-        passed = []
-        self._batched.append(partial(passed.append, True))
-        return lambda: self.idle() or bool(passed)
+        mark = _Mark(self)
+        self._batched.append(mark.reach)
+        return mark
+
+    def follow(self, mark):
+        self._batched.append(mark.finish)
 
     def occupy(self, work):
         """Queue a function, to stand for a kernel that takes long."""

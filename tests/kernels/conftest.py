@@ -29,10 +29,13 @@ class Bench:
     def tensor(self, format, *shape):
         return reference.random_tensor(self.folder, FORMATS[format], shape, self.rng)
 
-    def put(self, array):
+    def host(self, array):
         host = self.ops.host_array(array.shape, array.dtype.name)
         host[...] = array
-        buffer = self.ops.allocate(array.shape, array.dtype.name)
+        return host
+
+    def put(self, array):
+        host, buffer = self.host(array), self.ops.allocate(array.shape, array.dtype.name)
         self.ops.run(lambda: self.ops.upload(host, buffer))
         return buffer
 

@@ -107,8 +107,8 @@ def test_ops_meanwhile_add_to_the_same_output(bench, tokens, resident):
 
 @pytest.mark.parametrize(("tokens", "left"), [(1, (1, 2)), (3, (3, 3)), (20, (2, 1))])
 def test_deferred_experts_join_the_next_mixture(bench, tokens, left):
-    if bench.on_gpu:
-        pytest.skip("tests/gpu covers deferral, with the mailbox")
+    if bench.on_gpu and tokens == 3:
+        pytest.skip("slow in the interpreter, and tests/gpu has it too")
     ops, scales, left = bench.ops, (0.5, 2.0, 1.5), (*left, 0)
     layers = [Mixture(bench, ["Q8_0"] * 3, tokens, 5, size=64) for _ in scales]
     inputs, norm = bench.normal(3, tokens, 64), bench.put(np.ones(64, np.float32))
@@ -116,14 +116,19 @@ def test_deferred_experts_join_the_next_mixture(bench, tokens, left):
     outs = [bench.poisoned(tokens, 64) for _ in layers]
     # As in a model, every layer overwrites the operand and the routing of the one before.
     routing = Routing(bench.put(layers[0].chosen), bench.put(layers[0].weights))
+    sources = [
+        [bench.host(array) for array in (layer.chosen, layer.weights, x)]
+        for layer, x in zip(layers, inputs, strict=True)
+    ]
 
     def step():
         for i, layer in enumerate(layers):
             x = ops.operand("normed", tokens, 64)
             ops.rms_norm(buffers[i], norm, 1e-5, x)
-            ops.upload(layer.chosen, routing.experts)
-            ops.upload(layer.weights, routing.weights)
-            ops.upload(inputs[i], outs[i])
+            for source, target in zip(
+                sources[i], (routing.experts, routing.weights, outs[i]), strict=True
+            ):
+                ops.upload(source, target)
             deferral = Deferral(left[i], collects=i > 0)
             ops.mix_experts(x, layer.bank, routing, scales[i], outs[i], deferral=deferral)
 

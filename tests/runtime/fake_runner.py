@@ -58,7 +58,7 @@ class FakeRunner:
         self._enter(self.move_seconds)
         self.kv[: self.kv_extent][page] = contents.view(np.int32)
 
-    def expert_hit_rate(self):
+    def expert_counts(self):
         return None
 
     def _enter(self, seconds):

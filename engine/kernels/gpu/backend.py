@@ -1,39 +1,34 @@
 """The op interface on a GPU. Ops add launches to a trace, which `run` or `record` carries out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from engine.formats import Format
 from engine.kernels.cpu import CpuOps
 from engine.kernels.exchange import Exchange
-from engine.kernels.gpu import attention, dense, experts, latent_attention, waits
+from engine.kernels.gpu import attention, dense, latent_attention, waits
 from engine.kernels.gpu import rows as row_ops
-from engine.kernels.gpu.decoders import lookup_table, row_type
+from engine.kernels.gpu.cache.hand_off import time_hand_offs
 from engine.kernels.gpu.dense import Matrix
 from engine.kernels.gpu.driver import Driver
-from engine.kernels.gpu.experts import SlotLayout, Slots
-from engine.kernels.gpu.hand_off import time_hand_offs
-from engine.kernels.gpu.mailbox import Mailbox
-from engine.kernels.gpu.memory import Arena, Workspace, round_up
-from engine.kernels.gpu.operands import Operand, float_rows
+from engine.kernels.gpu.experts import Mixture
+from engine.kernels.gpu.kit import Kit
+from engine.kernels.gpu.mixtures import ExpertBank, Mixtures
+from engine.kernels.gpu.operands import Operand
 from engine.kernels.gpu.peers import Peers
-from engine.kernels.gpu.pinned import PinnedMemory, pinning_budget
-from engine.kernels.gpu.rounds import Spins
 from engine.kernels.gpu.routing import route
-from engine.kernels.gpu.staging import PIECE_BYTES, StagingRing
-from engine.kernels.gpu.stream import Stream
 from engine.kernels.gpu.tiles import Tuning
 from engine.kernels.gpu.waits import Trace
-from engine.kernels.host_experts import HostExperts
 from engine.kernels.ops import (
     NO_DEFERRAL,
     PAGE_TOKENS,
     SMALL_STEP,
     Batch,
     Deferral,
+    ExpertCounts,
     ExpertShare,
     ExpertWeights,
     Gating,
@@ -44,17 +39,10 @@ from engine.kernels.ops import (
 from engine.weights import StoredTensor
 
 
-@dataclass(frozen=True)
-class ExpertBank:
-    slots: Slots
-    # Where to ask for the experts with no slot, if there are any.
-    mailbox: Mailbox | None
-    host_layer: int
-
-
 class GpuOps:
     """`reserve` is the VRAM to take at once: what the plan counts, less the CUDA context.
 
+    `transient` is the part of it for large steps, which the expert cache has between them.
     `wait` forces "spin" or "host" for recorded steps. Ranks spin only if all of them would.
     """
 
@@ -65,6 +53,7 @@ class GpuOps:
         step_tokens: int,
         reserve: int = 0,
         *,
+        transient: int = 0,
         wait: str | None = None,
         exchange: Exchange | None = None,
         driver: Driver | None = None,
@@ -74,22 +63,21 @@ class GpuOps:
             from engine.kernels.gpu.cuda_driver import CudaDriver
 
             driver = CudaDriver(index)
-        self.driver = driver
-        self.stream = Stream(driver)
         self.tuning = replace(tuning or Tuning(), portable_routers=exchange is not None)
+        self.kit = kit = Kit(driver, cpu, self.tuning, step_tokens, reserve, transient)
+        self.driver, self.stream, self.pinned, self.arena = (
+            driver,
+            kit.stream,
+            kit.pinned,
+            kit.arena,
+        )
+        self.mixtures = Mixtures(kit)
         self.spin_seconds = waits.SPIN_SECONDS
-        # Measured when the first experts are left to the CPU: seconds for a round trip.
+        # Measured when the first experts are left in RAM: seconds for a round trip.
         self.hand_offs: dict[str, float] = {}
-        self.pinned = PinnedMemory(driver, pinning_budget())
-        self.arena = Arena(driver, reserve)
         self._forced_wait = wait or waits.forced_method()
-        self._cpu = cpu
-        self._step_tokens = step_tokens
-        self._ring = StagingRing(self.stream, self.pinned, PIECE_BYTES)
-        self._workspace = Workspace(self.arena, step_tokens)
-        self._codebooks: dict[Format, torch.Tensor] = {}
-        self._mailboxes: dict[tuple[int, int], Mailbox] = {}
-        self._spins = Spins(self.arena, self.pinned)
+        self._workspace, self._spins = kit.workspace, kit.spins
+        self._kv: list[torch.Tensor] = []
         self._peers = None
         if exchange:
             self._peers = Peers(exchange, self.stream, self._spins, self.pinned, self._workspace)
@@ -110,74 +98,38 @@ class GpuOps:
     # Loading
 
     def vector(self, *stored: StoredTensor) -> torch.Tensor:
-        return self._place(np.concatenate([self._cpu.dequantise(each).ravel() for each in stored]))
+        values = [self.kit.cpu.dequantise(each).ravel() for each in stored]
+        return self.kit.place(np.concatenate(values))
 
     def matrix(self, stored: StoredTensor) -> Matrix:
-        data = self.allocate((stored.nbytes,), "uint8")
-        self._load([(0, stored)], data)
-        outputs, inputs = stored.shape
-        return Matrix(data, self._codebook(stored.format), row_type(stored.format, inputs), outputs)
+        return self.kit.matrix(stored)
 
     def expert_bank(self, weights: ExpertWeights, top_k: int, share: ExpertShare) -> ExpertBank:
-        resident = len(share.held)
-        matrices = weights.gate, weights.up, weights.down
-        firsts = [each[0] for each in matrices]
-        up_at, down_at, size = np.cumsum([round_up(each.nbytes, 16) for each in firsts]).tolist()
-        data = self.allocate((resident, size), "uint8")
-        self._load(
-            [
-                (slot * size + offset, each[expert])
-                for slot, expert in enumerate(share.held)
-                for offset, each in zip((0, up_at, down_at), matrices, strict=True)
-            ],
-            data,
-        )
-        table = np.full(weights.count, -1, np.int32)
-        table[share.held] = range(resident)
-        slots = Slots(
-            data,
-            self._place(table),
-            SlotLayout(weights.count, top_k, up_at, down_at, size),
-            tuple(row_type(each.format, each.shape[1]) for each in firsts),
-            tuple(self._codebook(each.format) for each in firsts),
-        )
-        if not share.on_host:
-            return ExpertBank(slots, None, 0)
-        mailbox = self._mailbox(weights.gate[0].shape[1], top_k)
-        layer = mailbox.host.add_layer(weights, share.on_host)
-        if not self.hand_offs and not self._forced_wait:
-            trace = self._new_trace()
-            self.hand_offs = time_hand_offs(trace, mailbox, layer, self.arena, self.pinned)
-        return ExpertBank(slots, mailbox, layer)
+        bank, cache = self.mixtures.add_layer(weights, top_k, share), self.mixtures.cache
+        if cache and not self.hand_offs and not self._forced_wait:
+            self.hand_offs = time_hand_offs(self.kit, self._new_trace(), cache.small_steps.mailbox)
+        return bank
+
+    def router(
+        self, stored: StoredTensor, gating: Gating, bank: ExpertBank
+    ) -> Callable[[Operand, Routing], None]:
+        router = self.mixtures.add_router(stored, gating, bank)
+        return lambda x, out: self.mixtures.route(self._trace, router, bank, x, out)
 
     def kv_pages(self, pages: int, heads: Heads | LatentHeads) -> torch.Tensor:
         if isinstance(heads, LatentHeads):
-            return self.allocate((pages, PAGE_TOKENS, heads.latent + heads.rotated), "float16")
-        return self.allocate((pages, 2 * heads.kv, PAGE_TOKENS, heads.size), "float16")
-
-    def _load(self, parts: Sequence[tuple[int, StoredTensor]], out: torch.Tensor) -> None:
-        files = self._cpu.files
-        self._ring.send([(offset, files.bytes(stored)) for offset, stored in parts], out)
-        for _, stored in parts:
-            files.release(stored)
-
-    def _place(self, values: np.ndarray) -> torch.Tensor:
-        out = self.allocate(values.shape, values.dtype.name)
-        self._ring.send([(0, values)], out)
-        return out
-
-    def _codebook(self, format: Format) -> torch.Tensor:
-        if format not in self._codebooks:
-            self._codebooks[format] = self._place(lookup_table(format))
-        return self._codebooks[format]
-
-    def _mailbox(self, hidden: int, top_k: int) -> Mailbox:
-        if (hidden, top_k) not in self._mailboxes:
-            host = HostExperts(self._cpu, hidden, top_k, self._step_tokens)
-            self._mailboxes[hidden, top_k] = Mailbox(host, hidden, top_k, self._spins)
-        return self._mailboxes[hidden, top_k]
+            page: tuple[int, ...] = PAGE_TOKENS, heads.latent + heads.rotated
+        else:
+            page = 2 * heads.kv, PAGE_TOKENS, heads.size
+        self._kv.append(self.allocate((pages, *page), "float16"))
+        return self._kv[-1]
 
     # Working memory
+
+    def layer(self, tokens: int) -> AbstractContextManager[None]:
+        if self.mixtures.cache and tokens > SMALL_STEP:
+            self.mixtures.cache.begin_large_step(self._trace, tokens)
+        return self._workspace.layer()
 
     def buffer(self, name: str, tokens: int, width: int, dtype: str = "float32") -> torch.Tensor:
         return self._workspace.buffer(name, tokens, width, dtype)
@@ -255,18 +207,8 @@ class GpuOps:
         meanwhile: Callable[[], None] | None = None,
         deferral: Deferral = NO_DEFERRAL,
     ) -> None:
-        trace, slots, mailbox = self._trace, bank.slots, bank.mailbox
-        if mailbox:
-            trace.add(
-                mailbox.post(float_rows(x), routing, slots.table, bank.host_layer, trace.allowance)
-            )
-        if len(slots.data):
-            trace.add(*experts.mix(self.tuning, self._workspace, x, slots, routing, scale, out))
-        if meanwhile:
-            meanwhile()
-        if mailbox:
-            trace.await_reply(mailbox)
-            trace.add(*mailbox.collect(scale, out))
+        work = Mixture(x, routing, scale, out, deferral)
+        self.mixtures.mix(self._trace, bank, work, meanwhile or (lambda: None))
 
     def clear(self, out: torch.Tensor) -> None:
         self._trace.add(row_ops.clear(out))
@@ -283,9 +225,22 @@ class GpuOps:
 
     # Running
 
+    def claim_kv(self, pages: int) -> None:
+        if cache := self.mixtures.cache:
+            cache.settle(self._kv)
+            cache.claim_kv(pages)
+
+    def expert_counts(self) -> ExpertCounts | None:
+        return self.mixtures.cache.counts() if self.mixtures.cache else None
+
     def trace(self, step: Callable[[], None]) -> Trace:
-        self._trace = self._new_trace()
+        self._trace, cache = self._new_trace(), self.mixtures.cache
+        if cache:
+            cache.settle(self._kv)
+        self._workspace.begin_step()
         step()
+        if cache:
+            self._trace.prepare = cache.before(self._trace)
         return self._trace
 
     def run(self, step: Callable[[], None]) -> None:

@@ -14,8 +14,10 @@ import triton
 from cuda.bindings import driver as cuda
 
 from engine.errors import EngineError
+from engine.kernels.gpu.driver import Mark
 from engine.kernels.gpu.launch import Launch
 from engine.kernels.gpu.memory import out_of_vram
+from engine.kernels.gpu.order import Aside, Joining
 
 _COMPILER_THREADS = 8
 
@@ -40,16 +42,28 @@ def _result(reply: tuple[Any, ...]) -> Any:
     return reply[-1]
 
 
-def _mark(stream: torch.cuda.Stream) -> Callable[[], bool]:
-    event = torch.cuda.Event()  # type: ignore[no-untyped-call]
-    event.record(stream)
-    stream.query()  # Windows would hold the work back
-    return _explained()(event.query)
+class _Event:
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self.event.record(stream)
+        stream.query()  # Windows would hold the work back
+
+    def __call__(self) -> bool:
+        try:
+            return self.event.query()
+        except RuntimeError:
+            with _explained():
+                raise
 
 
-def _unregister(stream: torch.cuda.Stream, pinned: list[np.ndarray]) -> None:
+def _await(stream: torch.cuda.Stream, mark: Mark) -> None:
+    assert isinstance(mark, _Event)
+    mark.event.wait(stream)
+
+
+def _unregister(pinned: list[np.ndarray]) -> None:
     with suppress(RuntimeError):  # after a fault nothing runs any more
-        stream.synchronize()
+        torch.cuda.synchronize()
     for memory in pinned:
         cuda.cuMemHostUnregister(memory.ctypes.data)
 
@@ -67,6 +81,8 @@ class CudaDriver:
             self._stream = torch.cuda.current_stream()
             self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
             self._sending_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+            self._fetching_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+            self._side_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
             attribute = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED
             device = _result(cuda.cuDeviceGet(index))
             self._can_register = bool(_result(cuda.cuDeviceGetAttribute(attribute, device)))
@@ -74,7 +90,7 @@ class CudaDriver:
         # Graphs hold only addresses, so what they point to lives as long as the driver.
         self._vram: list[torch.Tensor] = []
         self._pinned: list[np.ndarray] = []
-        weakref.finalize(self, _unregister, self._stream, self._pinned).atexit = False
+        weakref.finalize(self, _unregister, self._pinned).atexit = False
 
     @_explained()
     def free_bytes(self) -> int:
@@ -105,11 +121,25 @@ class CudaDriver:
     def send(self, source: torch.Tensor, out: torch.Tensor) -> Callable[[], bool]:
         stream, ends = self._sending_stream, (out.data_ptr(), source.data_ptr())
         _result(cuda.cuMemcpyDtoHAsync(*ends, source.nbytes, stream.cuda_stream))
-        return _mark(stream)
+        return _Event(stream)
 
     @_explained()
-    def mark(self) -> Callable[[], bool]:
-        return _mark(self._stream)
+    def fetch(self, copies: Sequence[tuple[int, int, int]], after: Mark | None) -> Mark:
+        stream = self._fetching_stream
+        if after:
+            _await(stream, after)
+        handle = cuda.CUstream(stream.cuda_stream)
+        for each in copies:
+            _result(cuda.cuMemcpyHtoDAsync(*each, handle))
+        return _Event(stream)
+
+    @_explained()
+    def mark(self) -> Mark:
+        return _Event(self._stream)
+
+    @_explained()
+    def follow(self, mark: Mark) -> None:
+        _await(self._stream, mark)
 
     @_explained()
     def prepare(self, launches: Sequence[Launch]) -> None:
@@ -124,8 +154,20 @@ class CudaDriver:
 
     @_explained()
     def launch(self, launches: Sequence[Launch]) -> None:
+        side, forked = self._side_stream, False
         for each in launches:
+            if isinstance(each, Aside):
+                side.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(side):
+                    each.start()
+                forked = True
+                continue
+            if forked and isinstance(each, Joining):
+                torch.cuda.current_stream().wait_stream(side)
+                forked = False
             each.start()
+        if forked:
+            torch.cuda.current_stream().wait_stream(side)
 
     @_explained()
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:

@@ -9,6 +9,13 @@ import torch
 from engine.kernels.gpu.launch import Launch
 
 
+class Mark(Protocol):
+    """A point in some queue of the GPU's work."""
+
+    def __call__(self) -> bool:
+        """Whether the work before it is done."""
+
+
 class Driver(Protocol):
     """One GPU and one stream. Queued work may not start until `idle` or `synchronize` is called.
 
@@ -32,8 +39,16 @@ class Driver(Protocol):
     def send(self, source: torch.Tensor, out: torch.Tensor) -> Callable[[], bool]:
         """Start a copy to pinned RAM beside the stream. Return what tells whether it is done."""
 
-    def mark(self) -> Callable[[], bool]:
-        """Return what tells whether the work queued so far is done."""
+    def fetch(self, copies: Sequence[tuple[int, int, int]], after: Mark | None) -> Mark:
+        """Queue copies from pinned RAM beside the stream, behind earlier ones and `after`.
+
+        Each is an address in VRAM, the host's address of the source, and a size.
+        """
+
+    def mark(self) -> Mark: ...
+
+    def follow(self, mark: Mark) -> None:
+        """Make the stream's later work wait for it."""
 
     def prepare(self, launches: Sequence[Launch]) -> None:
         """Compile what is new among these, several at a time."""

@@ -1,6 +1,8 @@
 """VRAM, handed out at fixed addresses and never given back."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -12,6 +14,8 @@ from engine.kernels.ops import SMALL_STEP
 
 # torch takes exactly what is asked for in multiples of 2 MiB from 10 MiB up.
 _GRANULE, _LEAST_PIECE = 2 << 20, 10 << 20
+
+_Key = tuple[str, tuple[int, ...], str]
 
 
 def round_up(size: int, unit: int) -> int:
@@ -57,29 +61,75 @@ class Arena:
 
 
 class Workspace:
-    """Working memory by name, sized for the largest step."""
+    """Working memory by name.
 
-    def __init__(self, arena: Arena, step_tokens: int) -> None:
+    Large steps take theirs from the start of one region of `transient` bytes, and only as much as
+    their size needs. With no region, every name has memory of its own.
+    """
+
+    def __init__(self, arena: Arena, step_tokens: int, transient: int = 0) -> None:
         self._arena = arena
         self._step_tokens = step_tokens
-        self._arrays: dict[tuple[str, tuple[int, ...], str], torch.Tensor] = {}
+        self._arrays: dict[_Key, torch.Tensor] = {}
+        self._growing: dict[str, torch.Tensor] = {}
+        self.region = arena.allocate((transient,), "uint8") if transient else None
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        self._named: dict[_Key, torch.Tensor] = {}
+        self._lasting: dict[_Key, torch.Tensor] = {}
+        self._views: dict[tuple[int, _Key], torch.Tensor] = {}
+        self._top = self._floor = 0
+        self.peak = 0  # how much of the region the step uses
+
+    @contextmanager
+    def layer(self) -> Iterator[None]:
+        named, top = dict(self._named), self._top
+        yield
+        self._named, self._top = named | self._lasting, max(top, self._floor)
 
     def array(self, name: str, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+        """It starts as zeros, and keeps its contents."""
         key = name, shape, dtype
         if key not in self._arrays:
             self._arrays[key] = self._arena.allocate(shape, dtype)
         return self._arrays[key]
 
-    scratch = array
+    def scratch(
+        self, name: str, shape: tuple[int, ...], dtype: str, lasting: bool = False
+    ) -> torch.Tensor:
+        """It starts as anything, and lasts to the end of the layer, or if `lasting` of the step."""
+        key = name, shape, dtype
+        if key in self._named:
+            return self._named[key]
+        kind: torch.dtype = getattr(torch, dtype)
+        size = math.prod(shape) * kind.itemsize
+        if self.region is None:
+            if name not in self._growing or len(self._growing[name]) < size:
+                self._growing[name] = self._arena.allocate((size,), "uint8")
+            return self._growing[name][:size].view(kind).view(shape)
+        start, self._top = self._top, self._top + round_up(size, ALIGNMENT)
+        if self._top > len(self.region):
+            raise out_of_vram(": a step needs more working memory than was planned")
+        if (start, key) not in self._views:
+            self._views[start, key] = self.region[start : start + size].view(kind).view(shape)
+        self._named[key], self.peak = self._views[start, key], max(self.peak, self._top)
+        if lasting:
+            self._lasting[key], self._floor = self._named[key], self._top
+        return self._named[key]
 
-    def buffer(self, name: str, tokens: int, width: int, dtype: str = "float32") -> torch.Tensor:
+    def buffer(
+        self, name: str, tokens: int, width: int, dtype: str = "float32", lasting: bool = False
+    ) -> torch.Tensor:
         if tokens > self._step_tokens:
             raise ValueError(f"{tokens} tokens do not fit a step of {self._step_tokens}")
         if dtype == "narrow":
-            if tokens <= SMALL_STEP:
-                return self.small_buffer(name, tokens, width)
-            dtype = "float16"
-        return self.array(name, (self._step_tokens, width), dtype)[:tokens]
+            dtype = "float16" if tokens > SMALL_STEP else "float32"
+        if self.region is None:
+            return self.array(name, (self._step_tokens, width), dtype)[:tokens]
+        if tokens <= SMALL_STEP:
+            return self.small_buffer(name, tokens, width, dtype)
+        return self.scratch(name, (tokens, width), dtype, lasting)
 
     def small_buffer(
         self, name: str, tokens: int, width: int, dtype: str = "float32"

@@ -47,14 +47,19 @@ class PinnedMemory:
                 f"Pinning {wanted} would pass the limit of {self._budget >> 20} MiB. "
                 f"Raise or unset {CAP_VARIABLE}, or run with --devices cpu."
             )
-        address = self._driver.register(memory)
-        if address is None:
+        if not self.try_pin(memory):
             raise EngineError(
                 f"The GPU driver refused to pin {wanted}. "
                 "Close other programs that use the GPU, or run with --devices cpu."
             )
-        self._regions.append((memory, address))
         self.used += memory.nbytes
+
+    def try_pin(self, memory: np.ndarray) -> bool:
+        """Outside the budget: the plan has its own for experts."""
+        address = self._driver.register(memory)
+        if address is not None:
+            self._regions.append((memory, address))
+        return address is not None
 
     def zeros(self, shape: tuple[int, ...], dtype: str, purpose: str) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize

@@ -67,21 +67,34 @@ def running(link: Link) -> tl.tensor:
 
 
 @triton.jit
-def publish(link: Link, number: tl.tensor, allowance: tl.tensor, BOX: tl.constexpr) -> None:
-    """Post the round once every program has come here.
+def announce(
+    link: Link, number: tl.tensor, allowance: tl.tensor, BOX: tl.constexpr, PAYLOAD: tl.constexpr
+) -> None:
+    """Post the round, from one program.
 
     Unless `allowance` is 0, spins end that many microseconds from now.
     """
+    counter = field(link.memory, BOX.own * BOX.line, tl.int64)
+    if PAYLOAD:
+        release(counter, number)
+    else:
+        tl.debug_barrier()  # every thread has read the old round
+        tl.store(counter, number)
+    tl.store(link.state + ROUND, number)
+    if allowance > 0:
+        tl.store(link.timer + _DEADLINE, nanoseconds() + allowance.to(tl.int64) * 1000)
+
+
+@triton.jit
+def publish(link: Link, number: tl.tensor, allowance: tl.tensor, BOX: tl.constexpr) -> None:
+    """Announce the round once every program has come here."""
     programs, last = tl.num_programs(0) * tl.num_programs(1), True
     if programs > 1:
         tl.debug_barrier()
         last = tl.atomic_add(link.state + _ARRIVALS, 1, sem="acq_rel", scope="sys") == programs - 1
     if last:
-        release(field(link.memory, BOX.own * BOX.line, tl.int64), number)
-        tl.store(link.state + ROUND, number)
+        announce(link, number, allowance, BOX, True)
         tl.store(link.state + _ARRIVALS, 0)
-        if allowance > 0:
-            tl.store(link.timer + _DEADLINE, nanoseconds() + allowance.to(tl.int64) * 1000)
 
 
 @triton.jit

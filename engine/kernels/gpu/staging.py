@@ -1,46 +1,81 @@
-"""The pinned ring through which weights reach VRAM. File mappings are never pinned."""
+"""The pinned ring through which other RAM reaches VRAM. File mappings are never pinned."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import timeit
+from collections import deque
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 
+from engine.kernels.cpu import CpuOps
+from engine.kernels.gpu.driver import Mark
 from engine.kernels.gpu.pinned import PinnedMemory
 from engine.kernels.gpu.stream import Stream
 
-PIECE_BYTES = 16 << 20
-# Several threads fill a piece, since one is slow to take a mapping's page faults.
-_THREADS, _THREAD_BYTES = 4, 1 << 20
+PIECE_BYTES = 8 << 20
+PIECES = 8
 
 
 class StagingRing:
-    """One piece is filled while the other is on its way."""
+    """The CPU's pool fills one piece while the others are on their way."""
 
-    def __init__(self, stream: Stream, pinned: PinnedMemory, piece_bytes: int) -> None:
-        self._stream = stream
-        self._pieces = list(pinned.zeros((2, piece_bytes), "uint8", "loading weights"))
-        self._pool = ThreadPoolExecutor(_THREADS)
+    def __init__(self, stream: Stream, pinned: PinnedMemory, cpu: CpuOps, piece_bytes: int) -> None:
+        self._stream, self._cpu, self._piece_bytes = stream, cpu, piece_bytes
+        self._memory = pieces = pinned.zeros((PIECES, piece_bytes), "uint8", "loading weights")
+        self._pieces: deque[tuple[np.ndarray, Mark | None]] = deque((each, None) for each in pieces)
 
-    def send(self, parts: Sequence[tuple[int, np.ndarray]], out: torch.Tensor) -> None:
-        """Queue each part for its byte offset in `out`. What lies between parts is undefined."""
-        target, piece_bytes = out.view(-1).view(torch.uint8), len(self._pieces[0])
-        cuts: dict[int, list[tuple[int, np.ndarray]]] = {}
-        for offset, part in parts:
-            rest = part.reshape(-1).view(np.uint8)
-            while len(rest):
-                number, at = divmod(offset, piece_bytes)
-                size = min(len(rest), piece_bytes - at, _THREAD_BYTES)
-                cuts.setdefault(number, []).append((at, rest[:size]))
-                offset, rest = offset + size, rest[size:]
-        for number, contents in cuts.items():
-            self._send_piece(contents, target[number * piece_bytes :][:piece_bytes])
+    def send(self, parts: Iterable[tuple[int, np.ndarray]], after: Mark | None) -> Mark:
+        """Copy each uint8 array to its address in VRAM, beside the stream and not before `after`.
 
-    def _send_piece(self, contents: list[tuple[int, np.ndarray]], out: torch.Tensor) -> None:
-        self._pieces.reverse()
-        piece = self._pieces[0]
-        places = [piece[at : at + len(source)] for at, source in contents]
-        list(self._pool.map(np.copyto, places, [source for _, source in contents]))
-        self._stream.drain()  # the other piece is free after this
-        self._stream.driver.copy(torch.from_numpy(piece[: len(out)]), out)
-        self._stream.driver.idle()
+        The arrays are free again on return.
+        """
+        contents: list[tuple[int, np.ndarray]] = []
+        room = self._piece_bytes
+        for address, part in parts:
+            done = 0
+            while done < len(part):
+                if not room:
+                    self._send_piece(contents, after)
+                    contents, room = [], self._piece_bytes
+                cut = part[done : done + room]
+                contents.append((address + done, cut))
+                done, room = done + len(cut), room - len(cut)
+        return self._send_piece(contents, after)
+
+    def speed(self, spare: torch.Tensor) -> float:
+        """Bytes a second over the link, timed by overwriting `spare`."""
+        copy = spare.data_ptr(), self._memory.ctypes.data, min(spare.nbytes, self._memory.nbytes)
+        stream = self._stream
+        stream.drain()
+        times = timeit.repeat(lambda: stream.wait(stream.driver.fetch([copy], None)), number=1)
+        return copy[2] / min(times)
+
+    def _send_piece(self, contents: list[tuple[int, np.ndarray]], after: Mark | None) -> Mark:
+        piece, sent = self._pieces[0]
+        if sent:
+            self._stream.wait(sent)
+        copies, base = [], piece.ctypes.data
+
+        def fill() -> None:
+            at = 0
+            for address, source in contents:
+                self._cpu.upload(source, piece[at : at + len(source)])
+                copies.append((address, base + at, len(source)))
+                at += len(source)
+
+        self._cpu.run(fill)
+        sent = self._stream.driver.fetch(joined(copies), after)
+        self._pieces[0] = piece, sent
+        self._pieces.rotate(-1)
+        return sent
+
+
+def joined(copies: Iterable[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    """Make one of neighbours that continue each other at both ends."""
+    runs: list[tuple[int, int, int]] = []
+    for target, source, size in copies:
+        if runs and target - runs[-1][0] == source - runs[-1][1] == runs[-1][2]:
+            runs[-1] = *runs[-1][:2], runs[-1][2] + size
+        else:
+            runs.append((target, source, size))
+    return runs

@@ -11,8 +11,8 @@ from itertools import chain
 from typing import TypeAlias
 
 from engine.errors import EngineError
+from engine.kernels.gpu.cache.requests import Mailbox
 from engine.kernels.gpu.launch import Launch
-from engine.kernels.gpu.mailbox import Mailbox
 from engine.kernels.gpu.peers import Peers
 from engine.kernels.gpu.rounds import Spins
 from engine.kernels.gpu.stream import Stream
@@ -42,6 +42,10 @@ class Trace:
     peers: Peers | None = None
     # Whether the host does more than wait at some cut.
     needs_host: bool = False
+    # Whether the host streams experts, and so has the cache's books.
+    streams: bool = False
+    # Called before each run.
+    prepare: Callable[[], None] = lambda: None
 
     @property
     def launches(self) -> list[Launch]:
@@ -61,6 +65,11 @@ class Trace:
         self.mailbox = mailbox
         self.requests += 1
         self._cut(partial(_answer, self.stream, mailbox))
+
+    def on_host(self, work: Callable[[], None]) -> None:
+        """Call it once the launches so far are queued. It may queue more."""
+        self.needs_host = True
+        self._cut(work)
 
     def await_peers(self, peers: Peers, wait: Callable[[], None]) -> None:
         self.peers = peers
@@ -98,6 +107,7 @@ def _answer(stream: Stream, mailbox: Mailbox) -> None:
 
 def _drive(trace: Trace, segments: list[Replay]) -> None:
     first, *rest = segments
+    trace.prepare()
     first()
     for wait, segment in zip(trace.waits, rest, strict=True):
         wait()
@@ -119,11 +129,14 @@ def run_eagerly(trace: Trace) -> None:
 
 def host_driven(trace: Trace) -> Replay:
     """A graph for each segment, launched once what it starts with is there."""
-    return partial(_drive, trace, [trace.stream.driver.capture(part) for part in trace.segments])
+    capture = trace.stream.driver.capture
+    graphs = [capture(part) if part else lambda: None for part in trace.segments]
+    return partial(_drive, trace, graphs)
 
 
 def _spin(trace: Trace, graph: Replay) -> bool:
     """Whether every rank came through. If not, all are left ready to run the step again."""
+    trace.prepare()
     graph()
     if trace.mailbox:
         _serve(trace.stream, trace.mailbox, trace.requests)

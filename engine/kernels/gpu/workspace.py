@@ -1,6 +1,5 @@
 """How much VRAM the back end takes besides weights and KV. Needs neither torch nor Triton."""
 
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from engine.kernels.ops import SMALL_STEP
@@ -16,22 +15,20 @@ LATENT_SPLITS, SMALL_LATENT_ROWS = 32, 64
 ABSORBED_TOKENS, LARGE_LATENT_SPLITS = 64, 4
 # Expanded latent attention has room for this many tokens of every head, or more of fewer heads.
 EXPANDED_TOKENS, LONGEST_CHUNK = 1024, 8192
-# Codebooks, slot tables, alignment, and the rounding of the whole.
-_SMALL_ITEMS = 3 << 20
+# The expert cache's books.
+LEDGER_BYTES = 2 << 20
+# For experts that a small step fetches and does not keep.
+SPARE_SLOTS = 4
+# A large step's missing experts pass through a ring with room for this many waves of them.
+RING_WAVES = 4
+# Pinned RAM for the inputs and results of the pairs that the CPU takes in a large step.
+CPU_ROW_BYTES = 128 << 20
 
 
-@dataclass(frozen=True)
-class Widths:
-    """A model's sizes, with 0 for a part that it lacks."""
-
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    dense_inner: int = 0
-    experts: int = 0
-    top_k: int = 0
-    expert_inner: int = 0
+def ring_bytes(tokens: int, hidden: int, slot_bytes: int, experts: int) -> int:
+    """Waves are large enough to be worth their launches, and the link stays busy in attention."""
+    wave = max(32 << 20, 4 * slot_bytes, 6 * tokens * hidden)
+    return RING_WAVES * (min(wave, -(-experts // RING_WAVES) * slot_bytes) + ALIGNMENT)
 
 
 Array: TypeAlias = tuple[str, tuple[int, ...], str]  # a name, a shape and a dtype
@@ -64,24 +61,3 @@ def expanded_arrays(heads: int, plain: int, rotated: int, value: int) -> list[Ar
         ("gpu.expanded_means", (rows, value), "float32"),
         ("gpu.expanded_weights", (rows,), "float32"),
     ]
-
-
-def workspace_bytes(widths: Widths, step_tokens: int, ranks: int = 1) -> int:
-    """What the layers' buffers and the ops' own scratch take, on one of `ranks` that all-reduce.
-
-    The runner's buffers (hidden state, rotation, page table, logits) come on top, at their size.
-    """
-    w, small = widths, min(step_tokens, SMALL_STEP)
-    attended = w.heads * w.head_size
-
-    def operand(width: int, rows_per_token: int = 1) -> int:
-        # Float32 and float16 for any step; int8 and its scales for a small one.
-        return rows_per_token * width * (6 * step_tokens + 2 * small)
-
-    qkv = 4 * step_tokens * (attended + 2 * w.kv_heads * w.head_size)
-    attention = 2 * step_tokens * attended + 4 * small * MAX_SPLITS * (attended + w.heads)
-    routing = 4 * step_tokens * (w.experts + 3 * w.top_k)
-    experts = operand(w.expert_inner, w.top_k) + 4 * step_tokens * w.top_k * w.hidden
-    operands = operand(w.hidden) + operand(attended) + operand(w.dense_inner)
-    fetched = 4 * step_tokens * w.hidden * (ranks - 1) if step_tokens > SMALL_STEP else 0
-    return operands + qkv + attention + routing + experts + fetched + _SMALL_ITEMS

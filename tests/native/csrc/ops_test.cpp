@@ -138,12 +138,12 @@ TEST_CASE("the expert service answers each request, and refuses a senseless one"
   Processor cpu(2, {}, usable_kernel_sets()[0]->name);
   Inputs in{cpu};
   const ExpertBank bank = in.bank(kQ4_0, 4);
-  ExpertService service(cpu, 64, 2, 1);
+  ExpertService service(cpu, 64, bank[0].gate.rows, 2, 1);
   const int layer = service.add_layer(bank);
   const Values x = in.values(64), weights{0.25f, 0.75f};
   const auto request = [&](uint64_t round, int named_layer, const int32_t* experts) {
     std::byte* slot = service.mailbox.slot(ExpertService::kGpu, round);
-    std::ranges::copy(std::array{named_layer, 1}, reinterpret_cast<int32_t*>(slot));
+    *reinterpret_cast<ExpertService::Request*>(slot) = {round, 0, named_layer, 1, 0, 0, -1, 0, 1};
     std::copy_n(experts, 2, reinterpret_cast<int32_t*>(slot + service.experts_at));
     std::ranges::copy(weights, reinterpret_cast<float*>(slot + service.weights_at));
     std::ranges::copy(x, reinterpret_cast<float*>(slot + service.rows_at));
@@ -159,7 +159,8 @@ TEST_CASE("the expert service answers each request, and refuses a senseless one"
     Values expected(64);
     mix_experts(cpu, {x.data(), 1, 64}, bank, {experts, 1, 2}, {weights.data(), 1, 2}, 1,
                 {expected.data(), 1, 64});
-    const auto* reply = reinterpret_cast<float*>(service.mailbox.slot(ExpertService::kCpu, round));
+    const auto* reply = reinterpret_cast<float*>(service.mailbox.slot(ExpertService::kCpu, round) +
+                                                 service.rows_at);
     CHECK(Values(reply, reply + 64) == expected);
   }
   request(++round, layer + 1, choices[0]);

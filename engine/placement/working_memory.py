@@ -1,0 +1,116 @@
+"""The working memory of a rank's layers: their buffers, and the scratch of the GPU's ops."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.kernels.gpu import workspace
+from engine.kernels.gpu.workspace import ALIGNMENT, Array
+from engine.kernels.ops import SMALL_STEP
+from engine.layers.attention import Attention
+from engine.layers.decoder import Block, Decoder
+from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
+from engine.layers.latent_attention import LatentAttention
+from engine.placement.plan import Plan
+
+Layer = Attention | LatentAttention | GatedMlp | MixtureOfExperts
+
+# Bytes for a value in a large step, and in a small one.
+_FLOAT, _HALF, _NARROW, _OPERAND = (4, 4), (2, 2), (2, 4), (2, 5.125)
+# Codebooks, tables, the cache's books, alignment, and the rounding of the whole.
+_SMALL_ITEMS = workspace.LEDGER_BYTES + (3 << 20)
+
+
+class WorkingMemory(NamedTuple):
+    permanent: int
+    transient: int  # what only large steps use
+
+
+class _Buffer(NamedTuple):
+    name: str
+    width: int
+    size: tuple[float, float]
+
+
+def working_memory(
+    part: Decoder, blocks: Sequence[Block], plan: Plan, summing: int = 1, caches: bool = False
+) -> WorkingMemory:
+    """`summing` ranks add up their results. The CPU's is estimated as the GPU's."""
+    tokens, hidden = plan.step_tokens, part.hidden_size
+    layers = [layer for block in blocks for layer in (block.attention, block.feed_forward)]
+    routed = [layer for layer in layers if isinstance(layer, MixtureOfExperts)]
+    normed = _Buffer("normed", hidden, _OPERAND)
+    fetched = _Buffer("fetched", hidden * (summing - 1), (4, 0))
+    kinds = {(normed, fetched, *_buffers(layer, hidden)): layer for layer in layers}
+    lasting = [
+        _Buffer("hidden", hidden, _FLOAT),
+        _Buffer("rotation", 2 * len(part.rotary.frequencies), _FLOAT),
+    ]
+    if any(layer.deferral.choices for layer in routed):
+        # It comes in the middle of a layer, and so keeps that layer's first buffers too.
+        lasting += [_Buffer("deferred", hidden, _FLOAT), normed, *_routing(routed[0])]
+
+    def large(buffers: Iterable[_Buffer]) -> int:
+        return sum(math.ceil(tokens * each.width * each.size[0]) + ALIGNMENT for each in buffers)
+
+    peaks = (large(each) + _bytes(_scratch(layer, small=False)) for each, layer in kinds.items())
+    # The rows that give logits, and their norm.
+    transient = large(lasting) + max(peaks) + 6 * plan.step_outputs * hidden + 2 * ALIGNMENT
+    if caches and routed:
+        slot = max(layer.experts.bytes_each for layer in routed) + ALIGNMENT
+        transient += workspace.ring_bytes(tokens, hidden, slot, routed[0].experts.count)
+        transient += workspace.SPARE_SLOTS * slot
+
+    buffers = {*lasting, _Buffer("chosen", hidden, _FLOAT)}.union(*kinds)
+    small = sum(math.ceil(SMALL_STEP * each.width * each.size[1]) for each in buffers)
+    small += _bytes({array for layer in kinds.values() for array in _scratch(layer, small=True)})
+    logits = plan.step_outputs * part.vocabulary_size
+    tables = 3 * tokens + plan.step_sequences * plan.kv_pages
+    return WorkingMemory(small + 4 * (logits + tables) + _SMALL_ITEMS, transient)
+
+
+def _buffers(layer: Layer, hidden: int) -> Iterator[_Buffer]:
+    if isinstance(layer, Attention):
+        attended = layer.heads * layer.head_size
+        yield _Buffer("qkv", attended + 2 * layer.kv_heads * layer.head_size, _NARROW)
+        yield _Buffer("queries", attended, _HALF)
+        yield _Buffer("attended", attended, _OPERAND)
+    elif isinstance(layer, LatentAttention):
+        narrow = layer.bottleneck_size
+        yield _Buffer("latents", narrow + layer.latent_size + layer.rotated_size, _NARROW)
+        yield _Buffer("compressed", narrow, _OPERAND)
+        yield _Buffer("queries", layer.heads * (layer.plain_size + layer.rotated_size), _NARROW)
+        yield _Buffer("attended", layer.heads * layer.value_size, _OPERAND)
+    elif isinstance(layer, GatedMlp):
+        yield _Buffer("inner", layer.width, _OPERAND)
+    else:
+        yield from _routing(layer)
+        yield _Buffer("foreseen", layer.experts.count + 2 * layer.top_k, _FLOAT)
+        yield _Buffer("pairs", layer.top_k, (4, 0))
+        yield _Buffer("expert_inner", layer.top_k * layer.experts.gate[0].shape[0], _OPERAND)
+        yield _Buffer("results", layer.top_k * hidden, (2, 0))
+        if layer.shared:
+            yield from _buffers(layer.shared, hidden)
+
+
+def _routing(layer: MixtureOfExperts) -> Iterator[_Buffer]:
+    yield _Buffer("routing", layer.experts.count + 2 * layer.top_k, _FLOAT)
+
+
+def _scratch(layer: Layer, small: bool) -> list[Array]:
+    if isinstance(layer, Attention):
+        return workspace.split_arrays(layer.heads, layer.head_size, small)
+    if not isinstance(layer, LatentAttention):
+        return []
+    heads, rotated = layer.heads, layer.rotated_size
+    arrays = workspace.absorbed_arrays(heads, layer.latent_size, rotated, small)
+    expanded = workspace.expanded_arrays(heads, layer.plain_size, rotated, layer.value_size)
+    return arrays if small else arrays + expanded
+
+
+def _bytes(arrays: Iterable[Array]) -> int:
+    return sum(
+        math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT for _, shape, dtype in arrays
+    )
