@@ -23,11 +23,12 @@ def interpreter_tuning():
     usual = Tuning()
     return replace(
         usual,
-        gemv_rows_per_thread=64,
+        gemv_rows_per_thread=32,
         gated_rows=256,
         gated_lanes=64,
         down_lanes=64,
-        down_rows_per_thread=256,
+        down_rows=256,
+        brief_gemm=replace(usual.brief_gemm, rows=128),
         dense_gemm=replace(usual.dense_gemm, tokens=64, rows=128, lanes=8),
         expert_gemms=(replace(usual.expert_gemms[0], tokens=16, rows=256, lanes=8),),
         router_gemm=replace(usual.router_gemm, tokens=64, rows=128, lanes=8),

@@ -12,6 +12,7 @@ from engine.kernels.gpu import (
     latent_attention,
     peers,
     rounds,
+    routers,
     routing,
     rows,
 )
@@ -103,7 +104,7 @@ class Catalogue:
             self.workspace.buffer("y", tokens, width, dtype),
         )
         started = dense.linear(tuning, x, weights, out, None, 1.0, dtype == "float32")
-        return Work([started], sum(len(each.data) for each in weights), 2 * tokens * inputs * width)
+        return Work(started, sum(len(each.data) for each in weights), 2 * tokens * inputs * width)
 
     def _routing(self, w, tokens):
         chosen = torch.rand(tokens, w.experts).argsort()[:, : w.top_k].contiguous()
@@ -122,14 +123,25 @@ class Catalogue:
         return self.linear(tuning, tokens, w.hidden, (format, 49152))
 
     def router(self, tuning, w, tokens, format):
-        return self.linear(tuning, tokens, w.hidden, (format, w.experts))
+        """With the norm before it."""
+        hidden, x = (
+            self.workspace.buffer("y", tokens, w.hidden),
+            self.workspace.operand("x", tokens, w.hidden),
+        )
+        matrix, gating = self._matrix(format, w.experts, w.hidden), Gating(True)
+        router = routers.Router(matrix, gating, routing.Gate.of(gating, w.experts, w.top_k))
+        product = routers.logits(
+            tuning, x, [router], [self.workspace.buffer("logits", tokens, w.experts)]
+        )
+        started = routers.fuse_norms([rows.rms_norm(hidden, hidden[0], 1e-6, x), product])
+        return Work(started, len(matrix.data), 2 * tokens * w.hidden * w.experts)
 
     def gated(self, tuning, w, tokens, format):
         gate, up = (self._matrix(format, w.dense_inner, w.hidden) for _ in range(2))
         x = self.workspace.operand("x", tokens, w.hidden)
         out = self.workspace.operand("inner", tokens, w.dense_inner)
         operations = 4 * tokens * w.hidden * w.dense_inner
-        return Work([dense.gated(tuning, x, gate, up, out)], 2 * len(gate.data), operations)
+        return Work(dense.gated(tuning, x, gate, up, out), 2 * len(gate.data), operations)
 
     def experts(self, tuning, w, tokens, format):
         up = self._matrix(format, w.expert_inner, w.hidden)

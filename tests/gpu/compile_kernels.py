@@ -40,6 +40,7 @@ def short_form(formats):
     yield "latent_attention", "r1", 512, 4096
     yield "attention", "widest", 1, FORMATLESS["attention"]
     yield "all_reduce", "qwen3-30b", 1, 2
+    yield from (("router", "qwen3-30b", tokens, "BF16") for tokens in (1, 4))
 
 
 def full_form():
@@ -77,8 +78,7 @@ def routing_sums(catalogue):
     tuning, found = Tuning(portable_routers=True), []
     cases = (MODELS, (1, 4, 512)) if "--full" in sys.argv else (["qwen3-30b"], (1, 512))
     for model, tokens in itertools.product(*cases):
-        norm = catalogue.rows(tuning, MODELS[model], tokens, None).launches[0]
-        (router,) = catalogue.router(tuning, MODELS[model], tokens, "F32").launches
+        norm, router = catalogue.router(tuning, MODELS[model], tokens, "F32").launches
         found += summing_layouts(norm) + summing_layouts(router)
     assert found
     return tuple(found)

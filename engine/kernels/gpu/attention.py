@@ -92,8 +92,8 @@ def _store(
     wanted: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    keys = _prepared(x, token, S.queries + head, x.key_norm, S)
     values = load_rows(_start(x, token, S.queries + S.kv + head, S), None, S.size)
+    keys = _prepared(x, token, S.queries + head, x.key_norm, S)
     store_rows(places, keys, wanted, S.size)
     store_rows(places + S.kv * PAGE * S.size, to_half(values), wanted, S.size)
 
@@ -297,13 +297,17 @@ def attend(
             S=shape,
             MOST_SPLITS=max(short.splits, long.splits),
             COLUMNS=tuning.merged_columns,
+            warps=tuning.merge_warps,
+            registers=128,
             early=True,
         )
 
     def decode(run: range) -> list[Launch]:
         splits = min(short.splits, rows // max(1, len(run)))
         grid, arguments = (heads.kv, splits, len(run)), (*inputs, parts, run.start, scale)
-        first = launch(decode_kernel, grid, *arguments, S=shape, **short.options, early=True)
+        first = launch(
+            decode_kernel, grid, *arguments, S=shape, **short.options, registers=168, early=True
+        )
         return [first, merge(run, splits, short)]
 
     def prefill(span: range, length: int) -> list[Launch]:

@@ -1,9 +1,8 @@
 """The op interface on a GPU. Ops add launches to a trace, which `run` or `record` carries out."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from engine.kernels.gpu.kit import Kit
 from engine.kernels.gpu.mixtures import ExpertBank, Mixtures
 from engine.kernels.gpu.operands import Operand
 from engine.kernels.gpu.peers import Peers
+from engine.kernels.gpu.routers import fuse_norms
 from engine.kernels.gpu.routing import route
 from engine.kernels.gpu.tiles import Tuning
 from engine.kernels.gpu.waits import Trace
@@ -78,7 +78,6 @@ class GpuOps:
         self.hand_offs: dict[str, float] = {}
         self._forced_wait = wait or waits.forced_method()
         self._workspace, self._spins = kit.workspace, kit.spins
-        self._large_layers, self._runs_while_tracing = 0, False
         self._kv: list[torch.Tensor] = []
         self._peers = None
         if exchange:
@@ -128,16 +127,10 @@ class GpuOps:
 
     # Working memory
 
-    @contextmanager
-    def layer(self, tokens: int) -> Iterator[None]:
+    def layer(self, tokens: int) -> AbstractContextManager[None]:
         if self.mixtures.cache and tokens > SMALL_STEP:
             self.mixtures.cache.begin_large_step(self._trace, tokens)
-        with self._workspace.layer():
-            yield
-        self._large_layers += tokens > SMALL_STEP
-        if self._runs_while_tracing:
-            self._trace.extent = self._workspace.peak
-            self._trace.advance()
+        return self._workspace.layer()
 
     def buffer(self, name: str, tokens: int, width: int, dtype: str = "float32") -> torch.Tensor:
         return self._workspace.buffer(name, tokens, width, dtype)
@@ -179,10 +172,10 @@ class GpuOps:
         scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
-        self._trace.add(dense.linear(self.tuning, x, weights, out, bias, scale, accumulate))
+        self._trace.add(*dense.linear(self.tuning, x, weights, out, bias, scale, accumulate))
 
     def gated(self, x: Operand, gate: Matrix, up: Matrix, out: Operand) -> None:
-        self._trace.add(dense.gated(self.tuning, x, gate, up, out))
+        self._trace.add(*dense.gated(self.tuning, x, gate, up, out))
 
     def attention(
         self, qkv: torch.Tensor, heads: Heads, kv: torch.Tensor, batch: Batch, out: Operand
@@ -245,20 +238,16 @@ class GpuOps:
         self._trace, cache = self._new_trace(), self.mixtures.cache
         if cache:
             cache.settle(self._kv)
-            self._trace.prepare = partial(cache.prepare, self._trace)
         self._workspace.begin_step()
         step()
-        self._trace.extent = self._workspace.peak
+        for segment in self._trace.segments:
+            segment[:] = fuse_norms(segment)
+        if cache:
+            self._trace.prepare = cache.before(self._trace)
         return self._trace
 
     def run(self, step: Callable[[], None]) -> None:
-        # The first large step is traced whole, so that its kernels compile side by side.
-        self._runs_while_tracing = self._large_layers > 0
-        try:
-            trace = self.trace(step)
-        finally:
-            self._runs_while_tracing = False
-        waits.run_eagerly(trace)
+        waits.run_eagerly(self.trace(step))
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         trace = self.trace(step)
@@ -267,9 +256,7 @@ class GpuOps:
         return waits.METHODS["host" if by_host else "spin"](trace)
 
     def _new_trace(self) -> Trace:
-        return Trace(
-            self.stream, self._spins, self.spin_seconds, will_spin=self.wait_method == "spin"
-        )
+        return Trace(self.stream, self._spins, self.spin_seconds)
 
 
 def _words(array: np.ndarray, buffer: torch.Tensor) -> int:

@@ -16,6 +16,7 @@ from cuda.bindings import driver as cuda
 from engine.errors import EngineError
 from engine.kernels.gpu.driver import Mark
 from engine.kernels.gpu.launch import Launch
+from engine.kernels.gpu.launcher import Launcher
 from engine.kernels.gpu.memory import out_of_vram
 from engine.kernels.gpu.order import Aside, Joining
 
@@ -86,6 +87,7 @@ class CudaDriver:
             attribute = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED
             device = _result(cuda.cuDeviceGet(index))
             self._can_register = bool(_result(cuda.cuDeviceGetAttribute(attribute, device)))
+        self._launcher = Launcher()
         self._prepared: set[tuple[Any, ...]] = set()
         # Graphs hold only addresses, so what they point to lives as long as the driver.
         self._vram: list[torch.Tensor] = []
@@ -159,13 +161,13 @@ class CudaDriver:
             if isinstance(each, Aside):
                 side.wait_stream(torch.cuda.current_stream())
                 with torch.cuda.stream(side):
-                    each.start()
+                    self._launcher.start(each)
                 forked = True
                 continue
             if forked and isinstance(each, Joining):
                 torch.cuda.current_stream().wait_stream(side)
                 forked = False
-            each.start()
+            self._launcher.start(each)
         if forked:
             torch.cuda.current_stream().wait_stream(side)
 

@@ -90,9 +90,12 @@ def linear_kernel(
     at = out + token[:, None].to(tl.int64) * width + (first_column + rows)[None, :]
     mask = (token < tokens)[:, None] & (rows < outputs)[None, :]
     y *= scale
-    if ACCUMULATE:
-        y += tl.load(at, mask)
-    tl.store(at, to_half(y) if out.dtype.element_ty == tl.float16 else y, mask)
+    if not ACCUMULATE:
+        tl.store(at, to_half(y) if out.dtype.element_ty == tl.float16 else y, mask)
+    elif TILE.tensor_cores:
+        tl.store(at, tl.load(at, mask) + y, mask)
+    else:  # nothing else adds here, but an atomic spares waiting for the old value
+        tl.atomic_add(at, y, mask, sem="relaxed")
 
 
 @triton.jit
@@ -149,38 +152,47 @@ def linear(
     bias: torch.Tensor | None,
     scale: float,
     accumulate: bool,
-) -> Launch:
+) -> list[Launch]:
+    """The product's launch, and then empty ones that only compile."""
     tokens, width = out.shape
     codebooks = {matrix.kind: matrix.codebook for matrix in weights}
     kinds = tuple(codebooks)
-    tile = tuning.linear(tokens, kinds[0], width, stacked=len(weights) > 1)
-    parts, tiles, columns = [], 0, 0
-    for matrix in weights:
-        parts.append(Part(kinds.index(matrix.kind), matrix.outputs, tiles, columns))
-        tiles += ceil_div(matrix.outputs, tile.rows)
-        columns += matrix.outputs
-    return launch(
-        linear_kernel,
-        (tiles * ceil_div(tokens, tile.tokens),),
-        *(x, tuple(matrix.data for matrix in weights), tuple(codebooks.values())),
-        *(bias, out, tokens, width, float(scale)),
-        ACCUMULATE=accumulate,
-        PARTS=tuple(parts),
-        TYPES=kinds,
-        early=not tile.tensor_cores,
-        **tile.options,
-    )
+
+    def sized(size: int) -> Launch:
+        tile = tuning.linear(size, kinds[0], width, stacked=len(weights) > 1)
+        parts, tiles, columns = [], 0, 0
+        for matrix in weights:
+            parts.append(Part(kinds.index(matrix.kind), matrix.outputs, tiles, columns))
+            tiles += ceil_div(matrix.outputs, tile.rows)
+            columns += matrix.outputs
+        return launch(
+            linear_kernel,
+            (tiles * ceil_div(tokens, tile.tokens) * (size == tokens),),
+            *(x, tuple(matrix.data for matrix in weights), tuple(codebooks.values())),
+            *(bias, out, tokens, width, float(scale)),
+            ACCUMULATE=accumulate,
+            PARTS=tuple(parts),
+            TYPES=kinds,
+            early=not tile.tensor_cores,
+            **tile.options,
+        )
+
+    return [sized(size) for size in (tokens, *tuning.sizes_to_compile(tokens))]
 
 
-def gated(tuning: Tuning, x: Operand, gate: Matrix, up: Matrix, out: Operand) -> Launch:
+def gated(tuning: Tuning, x: Operand, gate: Matrix, up: Matrix, out: Operand) -> list[Launch]:
     tokens = len(float_rows(x))
-    tile = tuning.gated(tokens, gate.kind, gate.outputs)
-    return launch(
-        gated_kernel,
-        (ceil_div(gate.outputs, tile.rows) * ceil_div(tokens, tile.tokens),),
-        *(x, (gate.data, up.data), (gate.codebook, up.codebook), out, tokens),
-        OUTPUTS=gate.outputs,
-        TYPES=(gate.kind, up.kind),
-        early=not tile.tensor_cores,
-        **tile.options,
-    )
+
+    def sized(size: int) -> Launch:
+        tile = tuning.gated(size, gate.kind, gate.outputs)
+        return launch(
+            gated_kernel,
+            (ceil_div(gate.outputs, tile.rows) * ceil_div(tokens, tile.tokens) * (size == tokens),),
+            *(x, (gate.data, up.data), (gate.codebook, up.codebook), out, tokens),
+            OUTPUTS=gate.outputs,
+            TYPES=(gate.kind, up.kind),
+            early=not tile.tensor_cores,
+            **tile.options,
+        )
+
+    return [sized(size) for size in (tokens, *tuning.sizes_to_compile(tokens))]

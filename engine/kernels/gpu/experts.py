@@ -169,24 +169,24 @@ def expert_down_kernel(
     """Add a tile of rows of all of one token's experts. `clock`, if any, gains the time."""
     HIDDEN: tl.constexpr = LAYOUT.hidden
     token, rows = tl.program_id(1), tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)
-    choice = tl.arange(0, TILE.tokens)[:, None]
+    choice = tl.arange(0, TILE.tokens)[None, :]
     pairs = token * LAYOUT.top_k + tl.minimum(choice, LAYOUT.top_k - 1)
-    expert = load_words((routed + pairs).to(tl.int64), 1)[0]
-    weight = load_words((weights + pairs).to(tl.int64), 1)[0].to(tl.float32, bitcast=True)
-    low, high = load_words((table + expert).to(tl.int64), 2)
+    expert = load_words((routed + pairs).to(tl.int64), 1, ".cg")[0]
+    weight = load_words((weights + pairs).to(tl.int64), 1, ".cg")[0].to(tl.float32, bitcast=True)
+    low, high = load_words((table + expert).to(tl.int64), 2, ".cg")
     address = high.to(tl.int64) << 32 | low.to(tl.uint32).to(tl.int64)
     held = (address > 0) & (choice < LAYOUT.top_k)
     # An absent expert takes the activations for its weights, as they stay in the cache.
     stand_in = inner.quants if TYPE.quantised else inner.floats
     down = tl.where(held, address + LAYOUT.down_at, stand_in.to(tl.int64))
-    addresses = row_addresses(down, tl.where(held, rows[None, :], 0), HIDDEN, TYPE)
+    addresses = row_addresses(down, tl.where(held, rows[:, None], 0), HIDDEN, TYPE)
     y = gemv(inner, pairs[:, :, None], addresses[:, :, None], codebook.to(tl.int64), TYPE, TILE)
     y, later = tl.where(held, weight * y, 0.0), 0.0
     if carry is not None:
-        later = scale * tl.sum(tl.where(choice < prompt_choices, 0.0, y), 0)
+        later = scale * tl.sum(tl.where(choice < prompt_choices, 0.0, y), 1)
         y = tl.where(choice < prompt_choices, y, 0.0)
     add_sums(
-        out, carry, collects, token * HIDDEN + rows, rows < HIDDEN, scale * tl.sum(y, 0), later
+        out, carry, collects, token * HIDDEN + rows, rows < HIDDEN, scale * tl.sum(y, 1), later
     )
     if clock is not None:  # noqa: SIM102  (Triton settles this one when it compiles)
         if (tl.program_id(0) == tl.num_programs(0) - 1) & (token == tl.num_programs(1) - 1):

@@ -52,9 +52,9 @@ def gemv(
     TYPE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Both sets of rows broadcast to [tokens, rows, 1]; threads share a row along the last axis.
+    """Both sets of rows broadcast to [a, b, 1]. Threads share a row along the last axis.
 
-    It calls `await_inputs` before it reads `x`.
+    Warps lie along b first, so a thread holds several of a. It calls `await_inputs` for `x`.
     """
     UNITS: tl.constexpr = TYPE.inputs // TYPE.unit
     STEP: tl.constexpr = TILE.lanes * TILE.span
@@ -63,7 +63,7 @@ def gemv(
     codebook = staged(codebook, TYPE)
     x_units = (x_rows + await_inputs()) * UNITS
     lanes = tl.arange(0, TILE.lanes)[None, None, :]
-    total = tl.full((TILE.tokens, weight_rows.shape[1], TILE.lanes), 0, tl.float32)
+    total = tl.zeros_like(x_rows + weight_rows + lanes).to(tl.float32)
     for first in tl.range(0, UNITS // TILE.span, TILE.lanes, loop_unroll_factor=TILE.unroll):
         place = first + lanes
         if UNITS % STEP != 0:
@@ -92,7 +92,7 @@ def _unit_dot(
     values, scales, offsets = TYPE.decode(rows, unit, codebook)
     total = 0.0
     if TYPE.quantised:
-        quants = load_words(x.quants.to(tl.int64) + x_unit * GROUP, 8, False)
+        quants = load_words(x.quants.to(tl.int64) + x_unit * GROUP, 8, "")
         WORDS: tl.constexpr = 8 // len(scales)
         for part in tl.static_range(len(scales)):
             dot, quant_sum = 0, 0
@@ -103,11 +103,11 @@ def _unit_dot(
             total += scales[part] * dot
             if len(offsets) > 0:
                 total -= offsets[part] * quant_sum
-        total *= load_words(x.scales.to(tl.int64) + x_unit * 4, 1, False)[0].to(
+        total *= load_words(x.scales.to(tl.int64) + x_unit * 4, 1, "")[0].to(
             tl.float32, bitcast=True
         )
     else:
-        floats = load_words(x.floats.to(tl.int64) + x_unit * 32, 8, False)
+        floats = load_words(x.floats.to(tl.int64) + x_unit * 32, 8, "")
         for i in tl.static_range(8):
             total += values[i] * floats[i].to(tl.float32, bitcast=True)
         if len(scales) > 0:
@@ -126,18 +126,14 @@ def gemm(
 ) -> tl.tensor:
     """[tokens, rows], from pointers to rows of activations. Those not `real` give zeros."""
     DEPTH: tl.constexpr = TILE.lanes * GROUP.value
-    ROWS: tl.constexpr = weight_rows.shape[0]
     columns, codebook = tl.arange(0, DEPTH)[None, :], staged(codebook, TYPE)
-    total = tl.full((ROWS, TILE.tokens) if TILE.flipped else (TILE.tokens, ROWS), 0, tl.float32)
+    total = tl.full((TILE.tokens, weight_rows.shape[0]), 0, tl.float32)
     for first in range(0, TYPE.inputs, DEPTH):
         # Padding reads nothing: were it to read one row, every program would queue for those lines.
         wanted = real[:, None]
         if TYPE.inputs % DEPTH != 0:
             wanted &= first + columns < TYPE.inputs
         inputs = tl.load(starts[:, None] + first + columns, wanted, 0.0)
-        if TILE.prefetch > 0:
-            ahead = (first // GROUP + TILE.prefetch) * (TYPE.row_bytes * 256 // TYPE.inputs) // 8
-            prefetch(weight_rows[:, None] + tl.minimum(ahead, TYPE.row_bytes - 1), 1)
         if TILE.float32:
             weights = dequantise(weight_rows, first, codebook, DEPTH, TYPE, tl.float32)
             if TILE.portable:
@@ -147,11 +143,9 @@ def gemm(
                 total = tl.dot(inputs, to_half(weights - high).T, tl.dot(inputs, high.T, total))
         else:
             weights = dequantise(weight_rows, first, codebook, DEPTH, TYPE, tl.float16)
-            if TILE.flipped:
-                total = tl.dot(weights, to_half(inputs).T, total)
-            else:
-                total = tl.dot(to_half(inputs), weights.T, total)
-    return total.T if TILE.flipped else total
+            # Weights stay on the right. On the left, Triton 3.6 overwrites them too early on sm_90.
+            total = tl.dot(to_half(inputs), weights.T, total)
+    return total
 
 
 @triton.jit
@@ -172,7 +166,31 @@ def dequantise(
     TYPE: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, COLUMNS] weights from column `first`. Columns past the end repeat earlier ones."""
+    """[rows, COLUMNS] weights from column `first`. Columns past the end are finite."""
+    # Triton pipelines loads of its own. Large tiles of float32 would not fit in shared memory.
+    if TYPE.name == "F16" or TYPE.name == "BF16" or (TYPE.name == "F32" and tl.float32 == DTYPE):
+        columns = first + tl.arange(0, COLUMNS)[None, :]
+        stored: tl.constexpr = tl.float32 if TYPE.name == "F32" else tl.int16
+        starts = tl.multiple_of(rows.to(tl.pointer_type(stored)), 16)
+        weights = tl.load(starts[:, None] + columns, columns < TYPE.inputs, 0)
+        if TYPE.name == "F16":
+            weights = weights.to(tl.float16, bitcast=True)
+        elif TYPE.name == "BF16":
+            weights = (weights.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+        return weights.to(DTYPE) if tl.float32 == DTYPE else to_half(weights)
+    else:  # noqa: RET505
+        return _decode(rows, first, codebook, COLUMNS, TYPE, DTYPE)
+
+
+@triton.jit
+def _decode(
+    rows: tl.tensor,
+    first: tl.tensor,
+    codebook: tl.tensor,
+    COLUMNS: tl.constexpr,
+    TYPE: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
     UNITS: tl.constexpr = COLUMNS // TYPE.unit
     unit = first // TYPE.unit + tl.arange(0, UNITS)[None, :] + _anchor(rows.shape[0], UNITS)
     if tl.constexpr(TYPE.inputs) % COLUMNS != 0:

@@ -13,35 +13,39 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_CONSTANT = tl.constexpr(".nc")
 
 
 @triton.constexpr_function
-def _load_text(count: int, constant: bool) -> str:
+def _load_text(count: int, cache: str) -> str:
     vector, registers = f".v{count}" * (count > 1), ", ".join(f"${i}" for i in range(count))
-    return f"ld.global{'.nc' * constant}{vector}.b32 {{{registers}}}, [${count}];"
+    return f"ld.global{cache}{vector}.b32 {{{registers}}}, [${count}];"
 
 
 @triton.jit
-def load_words(address: tl.tensor, COUNT: tl.constexpr, CONSTANT: tl.constexpr = True) -> tl.tuple:
+def load_words(
+    address: tl.tensor, COUNT: tl.constexpr, CACHE: tl.constexpr = _CONSTANT
+) -> tl.tuple:
     """1, 2 or 4n int32 that this kernel never writes, aligned to their size or to 16 bytes.
 
-    Unless they are CONSTANT, the kernel before it may still be writing them: see `await_inputs`.
+    CACHE is ".nc" for constants, "" after `await_inputs` for what the kernel before wrote, and
+    ".cg" before it for what older kernels wrote.
     """
     if INTERPRETED:
         words = []
         for i in tl.static_range(COUNT):
             words += [tl.load((address + 4 * i).to(tl.pointer_type(tl.int32)))]
     elif COUNT == 1:
-        text: tl.constexpr = _load_text(1, CONSTANT)
+        text: tl.constexpr = _load_text(1, CACHE)
         words = [tl.inline_asm_elementwise(text, "=r,l", [address], tl.int32, True, 1)]
     elif COUNT == 2:
-        text: tl.constexpr = _load_text(2, CONSTANT)
+        text: tl.constexpr = _load_text(2, CACHE)
         words = tl.inline_asm_elementwise(text, "=r,=r,l", [address], (tl.int32, tl.int32), True, 1)
     else:
         words = []
         for i in tl.static_range(COUNT // 4):
             words += tl.inline_asm_elementwise(
-                _load_text(4, CONSTANT),
+                _load_text(4, CACHE),
                 "=r,=r,=r,=r,l",
                 [address + 16 * i],
                 (tl.int32, tl.int32, tl.int32, tl.int32),

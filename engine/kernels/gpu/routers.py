@@ -10,11 +10,15 @@ import triton.language as tl
 from engine.kernels.gpu import dense
 from engine.kernels.gpu.dense import Matrix, row_addresses
 from engine.kernels.gpu.launch import Launch, launch
-from engine.kernels.gpu.operands import Operand
+from engine.kernels.gpu.operands import Operand, store_operand
 from engine.kernels.gpu.products import product
+from engine.kernels.gpu.ptx import await_inputs
 from engine.kernels.gpu.routing import Gate
+from engine.kernels.gpu.rows import inverse_rms, rms_norm_kernel, row_warps
 from engine.kernels.gpu.tiles import Tuning, ceil_div
 from engine.kernels.ops import SMALL_STEP, Gating
+
+_PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.int16}
 
 
 @dataclass(frozen=True)
@@ -54,13 +58,70 @@ def routers_kernel(
     tl.store(at, y, (token < tokens)[:, None] & (rows < EXPERTS)[None, :])
 
 
+@triton.jit
+def normed_routers_kernel(
+    x: tl.tensor,
+    norm: tl.tensor,
+    normed: Operand,
+    eps: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    outs: tl.tuple,
+    WIDTH: tl.constexpr,
+) -> None:
+    """For one token. The first program writes the norm's result, and the others a logit each."""
+    expert, columns = tl.program_id(0) - 1, tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    matrix = tl.where(tl.program_id(1) == 0, first, second)
+    row = tl.load(matrix + expert * WIDTH + columns, (columns < WIDTH) & (expert >= 0), 0)
+    if row.dtype == tl.int16:  # bfloat16, which the interpreter lacks
+        row = (row.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    weights = tl.load(norm + columns, columns < WIDTH, 0.0)
+    await_inputs()
+    values = tl.load(x + columns, columns < WIDTH, 0.0)
+    squares, logit = tl.split(tl.sum(tl.join(values * values, values * weights * row), 1))
+    inverse, only = inverse_rms(squares, eps, WIDTH), tl.arange(0, 1)
+    if expert >= 0:
+        tl.store(tl.where(tl.program_id(1) == 0, outs[0], outs[1]) + expert + only, logit * inverse)
+    elif tl.program_id(1) == 0:
+        store_operand(normed, values * inverse[:, None] * weights, only, only == 0, 0, WIDTH, WIDTH)
+
+
+def fuse_norms(launches: Sequence[Launch]) -> list[Launch]:
+    """Join each norm of one token with the routers that follow it, which saves a kernel."""
+    fused: list[Launch] = []
+    for each in launches:
+        if each.kernel is routers_kernel and fused and (both := _normed(fused[-1], each)):
+            fused[-1] = both
+        else:
+            fused.append(each)
+    return fused
+
+
+def _normed(norm: Launch, product: Launch) -> Launch | None:
+    x, first, second, _, outs, tokens = product.arguments
+    dtype, width = _PLAIN.get(product.constants["TYPE"].name), product.constants["TYPE"].inputs
+    if norm.kernel is not rms_norm_kernel or norm.arguments[2] is not x:
+        return None
+    # Only some ranks would fuse, and all must get the same bits.
+    if tokens > 1 or dtype is None or product.constants["TILE"].portable:
+        return None
+    return launch(
+        normed_routers_kernel,
+        (1 + product.constants["EXPERTS"], product.grid[2]),
+        *(*norm.arguments, first.view(dtype), second.view(dtype), outs),
+        WIDTH=width,
+        warps=row_warps(width),
+        early=True,
+    )
+
+
 def logits(
     tuning: Tuning, x: Operand, routers: Sequence[Router], outs: Sequence[torch.Tensor]
 ) -> Launch:
     """For one router, or in a small step for two that are alike."""
     (tokens, experts), matrix = outs[0].shape, routers[0].matrix
     if tokens > SMALL_STEP:
-        return dense.linear(tuning, x, [matrix], outs[0], None, 1.0, False)
+        return dense.linear(tuning, x, [matrix], outs[0], None, 1.0, False)[0]
     tile = tuning.linear(tokens, matrix.kind, experts, stacked=False)
     return launch(
         routers_kernel,

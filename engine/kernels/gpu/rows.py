@@ -53,6 +53,12 @@ def take_rows(x: torch.Tensor, rows: torch.Tensor, out: torch.Tensor) -> Launch:
 
 
 @triton.jit
+def inverse_rms(squares: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Routers depend on this, so it must round alike on every card."""
+    return tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(squares, 1.0 * WIDTH) + eps))
+
+
+@triton.jit
 def rms_norm_kernel(
     x: tl.tensor,
     weight: tl.tensor,
@@ -66,8 +72,7 @@ def rms_norm_kernel(
     weights = tl.load(weight + columns, columns < WIDTH, 0.0)
     await_inputs()
     values = tl.load(x + row[:, None] * STRIDE + columns, columns < WIDTH, 0.0).to(tl.float32)
-    # Routers read this, so it must round alike on every card.
-    inverse = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(values * values, 1), 1.0 * WIDTH) + eps))
+    inverse = inverse_rms(tl.sum(values * values, 1), eps, WIDTH)
     store_operand(out, values * inverse[:, None] * weights, row, row >= 0, 0, WIDTH, WIDTH)
 
 

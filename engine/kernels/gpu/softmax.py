@@ -53,10 +53,12 @@ def rotated_rows(
 ) -> tl.tensor:
     """float32 heads, normed unless `norm` is None. `angles` point to rows of Batch.rotation."""
     x = load_rows(starts, None, SIZE).to(tl.float32)
-    column = tl.arange(0, x.shape[1])[None, :]
+    column = tl.arange(0, x.shape[1])
     if norm is not None:
+        # Loaded in the heads' own shape, so that no value has to move between threads.
+        norms = norm + tl.zeros(starts.shape, tl.int32)
         inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
-        x *= inverse * tl.load(norm + column, column < SIZE, 0.0)
+        x *= inverse * load_rows(norms, None, SIZE)
     if INTERLEAVED:
         pair = tl.arange(0, x.shape[1] // 2)[None, :]
         cosine = tl.load(angles[:, None] + pair, pair < PAIRS, 1.0)
@@ -64,12 +66,15 @@ def rotated_rows(
         a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
         x = tl.reshape(tl.join(a * cosine - b * sine, b * cosine + a * sine), x.shape)
     else:
-        turned, partner = column < 2 * PAIRS, (column + PAIRS) % (2 * PAIRS)
-        cosine = tl.load(angles[:, None] + column % PAIRS, turned, 1.0)
-        sine = tl.load(angles[:, None] + PAIRS + column % PAIRS, turned, 0.0)
+        RUN: tl.constexpr = PAIRS & -PAIRS
+        pair = tl.max_contiguous(tl.multiple_of(column % PAIRS, RUN), RUN)
+        partner = tl.where(column < PAIRS, column + PAIRS, pair)
+        partner, turned = tl.max_contiguous(tl.multiple_of(partner, RUN), RUN), column < 2 * PAIRS
+        cosine = tl.load(angles[:, None] + pair, turned, 1.0)
+        sine = tl.load(angles[:, None] + PAIRS + pair, turned, 0.0)
         other = tl.load(starts[:, None] + partner, turned, 0.0).to(tl.float32)
         if norm is not None:
-            other *= inverse * tl.load(norm + partner, turned, 0.0)
+            other *= inverse * tl.load(norms[:, None] + partner, turned, 0.0)
         x = x * cosine + tl.where(column < PAIRS, -other, other) * sine
     return x
 

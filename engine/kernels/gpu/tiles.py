@@ -15,8 +15,12 @@ from engine.kernels.ops import SMALL_STEP
 
 # A lone float matrix of at most this many rows may be a router, whose near ties need float32.
 ROUTER_ROWS = 512
-# Up to this many rows, more programs gain more than sharing activations between rows does.
-_FEW_ROWS = 8192
+# Up to this many tokens, a GEMM needs narrow tiles to fill the GPU.
+BRIEF_STEP = 64
+_TALL_ROWS = 32768
+_NARROW_MLP = 4096
+# Prefetching costs instructions, and gains only for programs that start before their inputs exist.
+_PREFETCHED_BYTES = 8 << 20
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -40,9 +44,8 @@ class Tile:
     unroll: int = 1
     # Adjacent units that one thread of a GEMV takes, which can then share their loads.
     span: int = 1
+    # If not 0, a GEMV first asks for its weights to be brought into L2, in pieces of these bytes.
     prefetch: int = 0
-    # Whether weights are the left operand of a GEMM, which suits few tokens.
-    flipped: bool = False
     # Unless it is given a limit, ptxas saves registers by waiting for one load after another.
     registers: int | None = None
     tensor_cores: bool = False
@@ -79,42 +82,41 @@ class Flash:
         return replace(self, queries=max(16, self.queries // 2), keys=self.keys // 2)
 
 
-_DENSE_GEMM = Tile(tokens=128, rows=128, lanes=2, warps=8, stages=3, tensor_cores=True)
-_SMALL_GEMM = replace(_DENSE_GEMM, tokens=64, rows=64, warps=4, stages=2)
-_EXPERT_GEMMS = (
-    replace(_SMALL_GEMM, tokens=32, rows=128, flipped=True),
-    replace(_DENSE_GEMM, warps=4, flipped=True),
-)
-_ROUTER_GEMM = replace(_SMALL_GEMM, float32=True)
-_PORTABLE_GEMM = replace(_ROUTER_GEMM, tokens=16, rows=32, lanes=1, portable=True)
+# Two of these programs fit on a multiprocessor, so that one multiplies while the other decodes.
+_DENSE_GEMM = Tile(128, 128, lanes=2, warps=8, stages=3, registers=128, tensor_cores=True)
+_BRIEF_GEMM = Tile(32, 32, lanes=8, warps=4, stages=2, tensor_cores=True)
+_ROUTER_GEMM = Tile(64, 32, lanes=2, warps=4, stages=4, tensor_cores=True, float32=True)
+_PORTABLE_GEMM = replace(_ROUTER_GEMM, tokens=16, rows=32, lanes=1, stages=2, portable=True)
+_EXPERT_GEMM = Tile(64, 128, lanes=2, warps=4, stages=2, tensor_cores=True)
 
 
 @dataclass(frozen=True)
 class Tuning:
     gemv_warps: int = 4
     gemv_lanes: int = 64
-    gemv_rows_per_thread: int = 2
-    gemv_unroll: int = 2
+    gemv_rows_per_thread: int = 1  # doubled for tall matrices, and for slow decoders
     gemv_registers: int | None = 80
     gated_rows: int = 32  # whole groups, since a program rounds its own outputs
     gated_warps: int = 16
     gated_lanes: int = 16
     gated_registers: int | None = 64
-    down_warps: int = 4
-    down_lanes: int = 8
-    down_rows_per_thread: int = 2
+    down_warps: int = 8
+    down_lanes: int = 32
+    down_rows: int = 4
     dense_gemm: Tile = _DENSE_GEMM
-    expert_gemms: tuple[Tile, ...] = _EXPERT_GEMMS
+    brief_gemm: Tile = _BRIEF_GEMM
+    expert_gemms: tuple[Tile, ...] = (_EXPERT_GEMM, _DENSE_GEMM)
     router_gemm: Tile = _ROUTER_GEMM
     portable_gemm: Tile = _PORTABLE_GEMM
     # For ranks, which must all choose the same experts.
     portable_routers: bool = False
-    decode: Flash = Flash(16, 64, 4, 3, MAX_SPLITS)
+    decode: Flash = Flash(16, 64, 4, 2, MAX_SPLITS)
     prefill: Flash = Flash(64, 64, 4, 2, 8, 1024)
     merged_columns: int = 32
-    absorb_gemm: Tile = Tile(16, 128, 4, 4, flipped=True, tensor_cores=True)
+    merge_warps: int = 1
+    absorb_gemm: Tile = Tile(16, 64, 4, 4, tensor_cores=True)
     latent_decode: Flash = Flash(16, 32, 4, 3, LATENT_SPLITS)
-    latent_values_gemm: Tile = Tile(32, 32, 8, 4, tensor_cores=True)
+    latent_values_gemm: Tile = Tile(32, 32, 4, 2, 2, tensor_cores=True)
     expand_gemm: Tile = _DENSE_GEMM
     latent_prefill: Flash = Flash(64, 32, 4, 3)
     expanded_tokens: int = EXPANDED_TOKENS
@@ -127,19 +129,33 @@ class Tuning:
     chunks_ahead: int = 2
 
     def linear(self, tokens: int, kind: RowType, outputs: int, stacked: bool) -> Tile:
-        router = not (stacked or kind.quantised) and outputs <= ROUTER_ROWS
-        portable = self.portable_routers and not stacked and outputs <= ROUTER_ROWS
-        if tokens > SMALL_STEP and portable:
-            return self.portable_gemm
+        narrow = not stacked and outputs <= ROUTER_ROWS
+        router, portable = narrow and not kind.quantised, narrow and self.portable_routers
         if tokens > SMALL_STEP:
-            return self.router_gemm if router else self.dense_gemm
+            lone = (
+                self.portable_gemm if portable else self.router_gemm if router else self.brief_gemm
+            )
+            return lone if narrow else self._gemm(tokens)
+        slow, span = _is_slow(kind), _span(kind) if tokens == 1 else 1
         # A router has few rows, so each gets many threads.
-        lanes = _lanes(kind, 256 if router else self.gemv_lanes)
+        lanes = _lanes(kind, 256 if router else self.gemv_lanes // (2 if slow else 1), span)
         warps = max(self.gemv_warps, lanes // 32)
-        few = router or (tokens == 1 and outputs <= _FEW_ROWS)
-        rows = 32 * warps // lanes * max(1, self.gemv_rows_per_thread // (2 if few else 1))
-        tile = self._gemv(tokens, rows, lanes, warps, self.gemv_registers)
-        return replace(tile, portable=True) if portable else tile
+        # A thread's rows share its activations, but fewer programs keep fewer loads in flight.
+        tall = not router and (tokens > 1 or outputs > (_TALL_ROWS // 4 if slow else _TALL_ROWS))
+        each = (
+            self.gemv_rows_per_thread * (2 if tall else 1) * (2 if slow and span == tokens else 1)
+        )
+        tile = Tile(4, 32 * warps // lanes * each, lanes, warps, portable=portable)
+        if tokens > 1:
+            return tile
+        return replace(
+            tile,
+            tokens=1,
+            unroll=1 if slow else 2,
+            span=span,
+            prefetch=32 if outputs * kind.row_bytes <= _PREFETCHED_BYTES else 0,
+            registers=self.gemv_registers,
+        )
 
     def latent_splits(self, tokens: int) -> int:
         several = LARGE_LATENT_SPLITS if tokens > SMALL_STEP else SMALL_LATENT_ROWS // SMALL_STEP
@@ -151,36 +167,48 @@ class Tuning:
         tile = next(fits, self.expert_gemms[-1])
         return replace(tile, rows=tile.rows // 2) if gated else tile
 
-    def gated(self, tokens: int, kind: RowType, outputs: int = 0) -> Tile:
+    def gated(self, tokens: int, kind: RowType, outputs: int | None = None) -> Tile:
+        """`outputs` is for a lone MLP. Experts give several times as many programs."""
         if tokens > SMALL_STEP:
-            return replace(self.dense_gemm, rows=self.dense_gemm.rows // 2)
-        lanes = _lanes(kind, self.gated_lanes)
-        return self._gemv(
-            tokens, self.gated_rows, lanes, min(self.gated_warps, lanes), self.gated_registers
-        )
+            tile = self._gemm(tokens)
+            return replace(tile, rows=max(32, tile.rows // 2))
+        threads = 2 if tokens == 1 and outputs and outputs <= _NARROW_MLP else 1
+        lanes = _lanes(kind, self.gated_lanes * threads)
+        tile = Tile(4, self.gated_rows, lanes, min(self.gated_warps * threads, lanes))
+        if tokens > 1:
+            return tile
+        return replace(tile, tokens=1, unroll=2, registers=self.gated_registers)
 
     def expert_down(self, top_k: int, kind: RowType) -> Tile:
-        """For small steps: a token's experts lie along the tile's first axis."""
-        choices, lanes = power_of_two(top_k), _lanes(kind, self.down_lanes)
-        rows = max(1, 32 * self.down_warps // (choices * lanes)) * self.down_rows_per_thread
-        return Tile(
-            choices,
-            rows,
-            lanes,
-            self.down_warps,
-            unroll=self.gemv_unroll,
-            registers=self.gemv_registers,
-        )
+        """For small steps: a token's experts take the place of the tile's tokens."""
+        choices, units = power_of_two(top_k), kind.inputs // kind.unit
+        # Short rows fill few threads, which then each take more of one row and fewer rows.
+        short = units < self.down_lanes and not _is_slow(kind)
+        lanes = _lanes(kind, self.down_lanes // 4 if short else self.down_lanes)
+        warps = min(self.down_warps, max(1, choices * lanes // 32))
+        rows, unroll = (self.down_rows // 2, 3) if short else (self.down_rows, 1)
+        return Tile(choices, rows, lanes, warps, unroll=unroll, registers=self.gemv_registers)
 
-    def _gemv(self, tokens: int, rows: int, lanes: int, warps: int, registers: int | None) -> Tile:
-        if tokens == 1:
-            return Tile(1, rows, lanes, warps, unroll=self.gemv_unroll, registers=registers)
-        return Tile(4, rows, lanes, warps)
+    def sizes_to_compile(self, tokens: int) -> tuple[int, ...]:
+        """Other sizes of step whose dense kernels this one warms up."""
+        return (BRIEF_STEP + 1,) if SMALL_STEP < tokens <= BRIEF_STEP else ()
+
+    def _gemm(self, tokens: int) -> Tile:
+        return self.brief_gemm if tokens <= BRIEF_STEP else self.dense_gemm
 
 
-def _lanes(kind: RowType, most: int) -> int:
+def _is_slow(kind: RowType) -> bool:
+    """Whether decoding, and not VRAM, limits a GEMV."""
+    return kind.name.startswith(("IQ", "MXFP4", "NVFP4", "Q2_K", "Q3_K"))
+
+
+def _span(kind: RowType) -> int:
+    return 2 if kind.name in ("Q2_K", "Q3_K") else 1
+
+
+def _lanes(kind: RowType, most: int, span: int = 1) -> int:
     """The most threads for a row that leave at most a quarter of them idle."""
-    units, lanes = kind.inputs // kind.unit, most
+    units, lanes = kind.inputs // kind.unit // span, most
     while 3 * ceil_div(units, lanes) * lanes > 4 * units:
         lanes //= 2
     return lanes

@@ -52,6 +52,7 @@ DECODERS = {
 class RowType:
     """What a kernel knows of a matrix when it is compiled."""
 
+    name: str  # of the format
     decode: Any
     quantised: bool
     unit: int
@@ -69,8 +70,8 @@ class RowType:
 def row_type(format: Format, inputs: int) -> RowType:
     unit = 32 if format.quantised else 8
     shared = lookup_table(format).nbytes if grids.has_grid(format) else 0
-    decode = DECODERS[format.name]
-    return RowType(decode, format.quantised, unit, inputs, format.size(inputs), shared)
+    sizes = unit, inputs, format.size(inputs), shared
+    return RowType(format.name, DECODERS[format.name], format.quantised, *sizes)
 
 
 @cache
