@@ -51,7 +51,7 @@ class _Event:
 
     def __call__(self) -> bool:
         try:
-            return self.event.query()
+            return bool(self.event.query())  # type: ignore[no-untyped-call]
         except RuntimeError:
             with _explained():
                 raise

@@ -85,7 +85,8 @@ class Mixture:
         """Where deferred sums wait."""
         if not (self.deferral.choices or self.deferral.collects):
             return None
-        return workspace.buffer("gpu.deferred", *self.out.shape, lasting=True)
+        tokens, hidden = self.out.shape
+        return workspace.buffer("gpu.deferred", tokens, hidden, lasting=True)
 
     def sum_arguments(self, workspace: Workspace) -> tuple[Any, ...]:
         prompt = self.routing.experts.shape[1] - self.deferral.choices

@@ -125,9 +125,10 @@ class ExpertCache:
         """Between steps."""
         stream = self._kit.stream
         stream.wait(stream.driver.send(self.small_steps.counters, torch.from_numpy(self._counts)))
-        words = self._counts[::2].tolist()
-        seconds = [nanoseconds / 1e9 for nanoseconds in words[5:]]
-        return ExpertCounts(*words[:5], *seconds, self.small_steps.mailbox.host.busy_seconds)
+        uses, hits, fetched, foreseen, computed, *clocks = self._counts[::2].tolist()
+        total, link, wait = (nanoseconds / 1e9 for nanoseconds in clocks)
+        cpu = self.small_steps.mailbox.host.busy_seconds
+        return ExpertCounts(uses, hits, fetched, foreseen, computed, total, link, wait, cpu)
 
     def _lend_beyond(self, extent: int) -> None:
         loan = self._loans["workspace"]

@@ -228,7 +228,7 @@ class LargeSteps:
         await_cpu = None
         for number in range(_CACHED_WAVE, _CACHED_WAVE + len(ring.waves) + 1):
             if start_cpu and not any(wave.staged and not wave.arrived for wave in ring.waves):
-                start_cpu, await_cpu = None, start_cpu()
+                await_cpu, start_cpu = start_cpu(), None
             launches, members = [], numbers == number
             if len(used := counts[members & (counts > 0)]):
                 each = float(used.mean())

@@ -56,7 +56,7 @@ class Page:
 
     @property
     def values(self) -> np.ndarray:
-        return policy.value(self.host.fast, self.host.slow)  # type: ignore[no-any-return]
+        return policy.value(self.host.fast, self.host.slow)
 
     @property
     def whole(self) -> np.ndarray:

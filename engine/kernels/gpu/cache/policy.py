@@ -4,19 +4,15 @@ An expert's value blends two fading averages of its demand. Demand is not just w
 it: an expert that was nearly chosen is likely to be chosen soon.
 """
 
-from typing import TypeVar
-
 import numpy as np
 
 # What remains of each average after a token.
 FAST_FADE, SLOW_FADE = 0.7, 0.985
 FAST_SHARE = 0.35
 
-Values = TypeVar("Values", bound=np.ndarray)
 
-
-def value(fast: Values, slow: Values) -> Values:
-    return FAST_SHARE * fast + (1 - FAST_SHARE) * slow  # type: ignore[return-value]
+def value(fast: np.ndarray, slow: np.ndarray) -> np.ndarray:
+    return FAST_SHARE * fast + (1 - FAST_SHARE) * slow
 
 
 def after_prompt(
