@@ -11,6 +11,13 @@ BLOCK_SECONDS = 40e-6
 # The tokens of KV that the predicted token attends to.
 TYPICAL_CONTEXT = 2048
 ASSUMED_RAM_SPEED = 50e9
+# What a card's link adds to that. On a desktop, it reads the same RAM as the cores.
+ASSUMED_LINK_SPEED = 10e9
+
+
+def miss_rate(cached: float) -> float:
+    """For a cache of this share of the experts. A fit to the hit rates published for real models."""
+    return float((1 - cached**0.5) ** 1.9)
 
 
 def decode_seconds(layout: Layout, memory: Memory) -> float:
@@ -38,9 +45,13 @@ def _group_seconds(layout: Layout, group: range, ram_speed: float) -> float:
         if experts := blocks[lead].experts:
             held = {rank: layout.gpu(rank).resident_experts[index] for rank in group}
             each = _routed(blocks[lead]) / experts.count
-            left = experts.count - sum(held.values())
-            on_host = left * each / ram_speed + speeds[lead].hand_off if left else 0.0
-            seconds += max(on_host, slowest({rank: held[rank] * each for rank in group}))
+            cached = sum(held.values()) / experts.count
+            if cached < 1:
+                missed = miss_rate(cached) * _routed(blocks[lead])
+                seconds += missed / (ram_speed + ASSUMED_LINK_SPEED * len(group))
+                seconds += speeds[lead].hand_off
+            rest = (experts.count - sum(held.values())) / len(group)
+            seconds += slowest({rank: (held[rank] + rest) * each for rank in group})
     seconds += slowest({rank: layout.parts[rank].head.weight.nbytes for rank in group})
     # The host starts the step and takes its result.
     return seconds + max(each.host_hand_off for each in speeds.values())

@@ -106,7 +106,10 @@ class Placement:
         summary += ", " + " + ".join({each.index: each.card.name for each in layout.cards}.values())
         if experts := sum(block.experts.count for block in layout.decoder.blocks if block.experts):
             held = sum(sum(layout.gpu(rank).resident_experts) for rank in layout.ranks)
-            summary += f" with {held:,} of {experts:,} experts"
+            caches = any(layout.gpu(rank).caches for rank in layout.ranks)
+            summary += (
+                f" {'caching at least' if caches else 'with'} {held:,} of {experts:,} experts"
+            )
         return summary
 
     def _experts_in_ram(self) -> Iterator[str]:

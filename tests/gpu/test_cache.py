@@ -9,6 +9,7 @@ import torch
 from engine.formats import FORMATS
 from engine.kernels import reference
 from engine.kernels.cpu import CpuOps
+from engine.kernels.gpu.order import Aside
 from engine.kernels.ops import Deferral, ExpertShare, ExpertWeights, Gating, Heads, Routing
 from tests.gpu.backend import HAS_CUDA, make_gpu_ops
 
@@ -165,6 +166,23 @@ def test_a_repeated_token_comes_to_hit_and_the_next_layer_is_foreseen(tmp_path):
     assert after.foreseen > 0
 
 
+@pytest.mark.skipif(HAS_CUDA, reason="a real GPU cuts errands short by itself")
+def test_an_errand_that_never_started_leaves_its_expert_missing(tmp_path, monkeypatch):
+    model = Model(tmp_path, ExpertShare(range(0), ALL, 2, EXPERTS))
+    launch = model.ops.driver.launch
+
+    def without_errands(launches):
+        launch([each for each in launches if not isinstance(each, Aside)])
+
+    monkeypatch.setattr(model.ops.driver, "launch", without_errands)
+
+    for _ in range(2):
+        model.check(1)
+
+    assert model.ops.expert_counts().foreseen == 0
+    model.check_books()
+
+
 def test_a_prompt_warms_the_cache(tmp_path):
     model = Model(tmp_path, ExpertShare(range(0), ALL, 2, EXPERTS), layers=1)
     model.cache._large_steps._cpu.capacity = 0
@@ -208,7 +226,9 @@ def test_deferred_experts_join_the_next_layer_wherever_they_run(tmp_path, deferr
 
 
 def test_idle_kv_pages_and_working_memory_are_lent_and_taken_back(tmp_path):
-    model = Model(tmp_path, ExpertShare(range(0), ALL, 0, EXPERTS, borrows=True), transient=1 << 20)
+    model = Model(
+        tmp_path, ExpertShare(range(0), ALL, 0, EXPERTS, borrows=True), transient=1_000_000
+    )
     ops = model.ops
     kv = ops.kv_pages(16, Heads(2, 2, 64, 1.0, False))
     model.give_the_link(1)

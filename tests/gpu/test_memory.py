@@ -6,15 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.errors import EngineError
-from engine.formats import FORMATS
-from engine.kernels import reference
 from engine.kernels.cpu import CpuOps
 from engine.kernels.gpu import GpuOps
 from engine.kernels.gpu.memory import Arena
 from engine.kernels.gpu.pinned import CAP_VARIABLE, PinnedMemory, pinning_budget
-from engine.kernels.gpu.staging import PIECE_BYTES, StagingRing
+from engine.kernels.gpu.staging import StagingRing
 from engine.kernels.gpu.stream import Stream
-from engine.kernels.ops import ExpertShare, ExpertWeights
 from tests.gpu.backend import HAS_CUDA
 from tests.gpu.wddm import WddmDouble
 
@@ -98,34 +95,14 @@ def test_only_contiguous_pinned_memory_has_an_alias():
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 300)), min_size=1, max_size=6))
 def test_the_ring_delivers_parts_of_any_size(gaps_and_sizes):
     driver, rng = WddmDouble(), np.random.default_rng(0)
-    ring, parts, end = StagingRing(Stream(driver), PinnedMemory(driver, MIB), 64), [], 0
+    ring, parts, end = StagingRing(Stream(driver), PinnedMemory(driver, MIB), CpuOps(1), 64), [], 0
     for gap, size in gaps_and_sizes:
         parts.append((end + gap, rng.integers(1, 256, size, np.uint8)))
         end += gap + size
     vram = driver.allocate(end + 64)
 
-    ring.send(parts, vram[:end])
-    driver.synchronize()
+    assert ring.send([(vram.data_ptr() + offset, part) for offset, part in parts], None)()
 
     for offset, part in parts:
         np.testing.assert_array_equal(vram[offset : offset + len(part)], part)
     assert not vram[end:].any()
-
-
-def test_experts_load_with_little_more_pinned_than_the_ring(tmp_path, monkeypatch):
-    cpu, driver, released = CpuOps(1), WddmDouble(pinning_cap=2 * PIECE_BYTES + MIB), []
-    monkeypatch.setattr(cpu.files, "release", released.append)
-    rng = np.random.default_rng(0)
-    tensors = [reference.random_tensor(tmp_path, FORMATS["Q8_0"], (5, 32, 32), rng) for _ in "gud"]
-    weights = ExpertWeights(*(stored.unstack() for stored, _ in tensors))
-
-    bank = GpuOps(0, cpu, 8, wait="host", driver=driver).expert_bank(
-        weights, 2, ExpertShare.first(3, weights.count)
-    )
-    driver.synchronize()
-
-    assert driver.refusals == 0
-    assert bank.slots.table.tolist() == [0, 1, 2, -1, -1]
-    third = [cpu.files.bytes(each[2]) for each in (weights.gate, weights.up, weights.down)]
-    np.testing.assert_array_equal(bank.slots.data[2], np.concatenate(third))
-    assert set(released) == {*weights.gate[:3], *weights.up[:3], *weights.down[:3]}

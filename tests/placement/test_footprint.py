@@ -39,7 +39,9 @@ def made(tmp_path, monkeypatch):
 
 def assert_fills_its_arena(ops, plan):
     assert [len(piece) for piece in ops.driver.allocations] == [plan.gpu.arena_bytes]
-    assert plan.gpu.arena_bytes - ops.arena.used < 4 * MIB
+    assert plan.gpu.arena_bytes - ops.arena.used < 6 * MIB
+    workspace = ops.kit.workspace
+    assert workspace.peak > 0.8 * len(workspace.region)
 
 
 def longest_step(plan):

@@ -69,7 +69,10 @@ def test_the_users_limit_only_lowers():
 def test_converted_experts_need_ram_whether_pinned_or_not():
     decoder = converted(MOE)
     placement = place(decoder, ASKED, machine(card(8), commit=100))
-    assert placement.ram.converted == EXPERTS - placement.vram[0].experts
+    assert placement.ram.converted == EXPERTS
+    tight = place(decoder, ASKED, machine(card(8), ram=36))
+    assert tight.plan.gpu.locks_experts and not placement.plan.gpu.locks_experts
+    assert tight.ram.converted == EXPERTS - tight.vram[0].experts
     assert "converted while loading" in placement.table()
     assert "mapped" not in placement.table()
     with pytest.raises(EngineError, match="cannot be paged from disk"):

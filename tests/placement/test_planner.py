@@ -37,8 +37,8 @@ def test_the_gpu_takes_the_dense_part_and_an_even_share_of_experts():
     assert max(gpu.resident_experts) - min(gpu.resident_experts) <= 1
     assert 8 * GIB - 3 * MIB < placement.vram[0].total <= 8 * GIB
     assert placement.ram.dense == placement.ram.kv == 0
-    assert placement.plan.step_tokens == 2048
-    assert f"RTX 4090 with {sum(gpu.resident_experts):,} of 6,144 experts" in placement.table()
+    assert placement.plan.step_tokens == 8192
+    assert f"caching at least {sum(gpu.resident_experts):,} of 6,144 experts" in placement.table()
 
 
 def test_a_model_that_fits_is_on_the_gpu_whole():
@@ -192,7 +192,7 @@ def test_a_step_has_the_length_asked_for_if_that_fits():
     assert step(100) == step(100, card(8)) == (100, False)
     assert step(4096) == step(4096, card(8)) == (4096, False)
     tokens, noted = step(32768, card(6))
-    assert noted and tokens <= 2048
+    assert noted and tokens <= 8192
 
 
 def test_a_limit_on_a_layers_experts_holds_for_all_cards_together():

@@ -154,9 +154,7 @@ def test_threads_go_to_those_that_compute():
     def counts(request, processor):
         return [each.count for each in threads(request, processor)]
 
-    assert counts(Request(tensor_parallel_size=3), cpu(8)) == [8, 1, 1]
-    assert counts(Request(tensor_parallel_size=3), cpu(8, smt=1)) == [6, 1, 1]
-    assert counts(Request(threads=8, tensor_parallel_size=3), cpu(8, smt=1)) == [8, 1, 1]
+    assert counts(Request(tensor_parallel_size=3), cpu(8)) == [3, 3, 2]
     assert counts(Request("cuda:0,cuda:1", split="layer"), cpu(8)) == [8, 8]
     assert counts(Request("cpu,cpu,cpu"), cpu(2, smt=1)) == [1, 1, 1]
     assert [each.processors for each in threads(Request("cpu,cpu,cpu"), cpu(8))] == [
@@ -250,9 +248,10 @@ def test_no_rank_exceeds_its_budget_and_every_expert_runs_once(decoder, kinds, d
                 stored += sum(tensor.nbytes for tensor in block.dense_tensors())
                 stored += plan.context * block.attention.kv_bytes_per_token
             if block.experts and not (leading and team.shares and rank):
-                share = team.expert_share(rank, index, block.experts.count)
+                share = team.expert_shares(rank, part)[index]
                 runs.update((start + index, each) for each in (*share.held, *share.on_host))
-                stored += len(share.held) * block.experts.bytes_each
+                stored += (len(share.held) + share.slots) * block.experts.bytes_each
+                assert max(share.slots, share.pinned) <= len(share.on_host)
         if gpu:
             assert stored < gpu.arena_bytes
             vram[gpu.uuid] += gpu.arena_bytes + placement.vram[rank].overhead

@@ -1,8 +1,9 @@
 """The op interface on a GPU. Ops add launches to a trace, which `run` or `record` carries out."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -78,6 +79,7 @@ class GpuOps:
         self.hand_offs: dict[str, float] = {}
         self._forced_wait = wait or waits.forced_method()
         self._workspace, self._spins = kit.workspace, kit.spins
+        self._large_layers, self._runs_while_tracing = 0, False
         self._kv: list[torch.Tensor] = []
         self._peers = None
         if exchange:
@@ -127,10 +129,16 @@ class GpuOps:
 
     # Working memory
 
-    def layer(self, tokens: int) -> AbstractContextManager[None]:
+    @contextmanager
+    def layer(self, tokens: int) -> Iterator[None]:
         if self.mixtures.cache and tokens > SMALL_STEP:
             self.mixtures.cache.begin_large_step(self._trace, tokens)
-        return self._workspace.layer()
+        with self._workspace.layer():
+            yield
+        self._large_layers += tokens > SMALL_STEP
+        if self._runs_while_tracing:
+            self._trace.extent = self._workspace.peak
+            self._trace.advance()
 
     def buffer(self, name: str, tokens: int, width: int, dtype: str = "float32") -> torch.Tensor:
         return self._workspace.buffer(name, tokens, width, dtype)
@@ -238,16 +246,22 @@ class GpuOps:
         self._trace, cache = self._new_trace(), self.mixtures.cache
         if cache:
             cache.settle(self._kv)
+            self._trace.prepare = partial(cache.prepare, self._trace)
         self._workspace.begin_step()
         step()
         for segment in self._trace.segments:
             segment[:] = fuse_norms(segment)
-        if cache:
-            self._trace.prepare = cache.before(self._trace)
+        self._trace.extent = self._workspace.peak
         return self._trace
 
     def run(self, step: Callable[[], None]) -> None:
-        waits.run_eagerly(self.trace(step))
+        # The first large step is traced whole, so that its kernels compile side by side.
+        self._runs_while_tracing = self._large_layers > 0
+        try:
+            trace = self.trace(step)
+        finally:
+            self._runs_while_tracing = False
+        waits.run_eagerly(trace)
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         trace = self.trace(step)
@@ -256,7 +270,9 @@ class GpuOps:
         return waits.METHODS["host" if by_host else "spin"](trace)
 
     def _new_trace(self) -> Trace:
-        return Trace(self.stream, self._spins, self.spin_seconds)
+        return Trace(
+            self.stream, self._spins, self.spin_seconds, will_spin=self.wait_method == "spin"
+        )
 
 
 def _words(array: np.ndarray, buffer: torch.Tensor) -> int:

@@ -34,6 +34,7 @@ class Trace:
     stream: Stream
     spins: Spins
     spin_seconds: float = SPIN_SECONDS
+    will_spin: bool = False  # if it is recorded, and no other rank objects
     segments: list[list[Launch]] = field(default_factory=lambda: [[]])
     # For each cut, how the host waits there.
     waits: list[Callable[[], None]] = field(default_factory=list)
@@ -44,7 +45,8 @@ class Trace:
     needs_host: bool = False
     # Whether the host streams experts, and so has the cache's books.
     streams: bool = False
-    # Called before each run.
+    extent: int = 0  # of the workspace's region that it uses
+    # Called before any of it runs.
     prepare: Callable[[], None] = lambda: None
 
     @property
@@ -74,6 +76,19 @@ class Trace:
     def await_peers(self, peers: Peers, wait: Callable[[], None]) -> None:
         self.peers = peers
         self._cut(wait)
+
+    def advance(self) -> None:
+        """Run all before the latest cut, whose wait can then overlap with more tracing.
+
+        What has run leaves the trace.
+        """
+        self.prepare()
+        self.stream.launch(self.segments[0])
+        while len(self.waits) > 1:
+            del self.segments[0]
+            self.waits.pop(0)()
+            self.stream.launch(self.segments[0])
+        self.segments[0] = []
 
     def on_any_rank(self, fact: bool) -> bool:
         """All ranks that take part in the step ask together, and get the same answer."""

@@ -1,7 +1,6 @@
 """The expert cache of one GPU: its layers, and all that the host does for it between steps."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
@@ -84,10 +83,12 @@ class ExpertCache:
             self._loans["workspace"] = Loan([] if region is None else [region], self.layers)
             self._loans["kv"] = Loan(kv, self.layers)
         self._settled = len(self.layers)
+        self._ledger.give_back()  # large steps read the roles in VRAM too
 
     def begin_large_step(self, trace: Trace, tokens: int) -> None:
         if not trace.streams:
             trace.streams = True
+            trace.on_host(self._ledger.borrow)
             self._large_steps.begin(trace, self.layers, tokens)
 
     def mix(
@@ -106,13 +107,17 @@ class ExpertCache:
             trace.on_host(self._ledger.give_back)
         self.small_steps.mix(trace, layer, work, routes, meanwhile)
 
-    def before(self, trace: Trace) -> Callable[[], None]:
-        """Return what to call before each run of a step that was just traced."""
-        extent = self._kit.workspace.peak
-        if trace.streams:
-            return partial(self._before_large_step, extent)
-        self._small_extent = max(self._small_extent, extent)
-        return self._before_small_step if trace.mailbox else partial(self._lend_beyond, extent)
+    def prepare(self, trace: Trace) -> None:
+        """Take back from the cache the working memory that the trace is about to use."""
+        if trace.mailbox and not trace.streams:
+            self._small_extent = max(self._small_extent, trace.extent)
+            self._lend_beyond(self._small_extent)
+            self._steps += 1
+            if self._steps % _RESTOCK_STEPS == 0:
+                self._restock()
+            self._ledger.give_back()
+        elif trace.extent > self._loans["workspace"].extent:
+            self._lend_beyond(trace.extent)
 
     def claim_kv(self, pages: int) -> None:
         loan = self._loans["kv"]
@@ -135,17 +140,6 @@ class ExpertCache:
         if loan.changes_at(extent):
             self._ledger.borrow()
             loan.move_to(extent)
-
-    def _before_large_step(self, extent: int) -> None:
-        self._ledger.borrow()
-        self._lend_beyond(extent)
-
-    def _before_small_step(self) -> None:
-        self._lend_beyond(self._small_extent)
-        self._steps += 1
-        if self._steps % _RESTOCK_STEPS == 0:
-            self._restock()
-        self._ledger.give_back()
 
     def _restock(self) -> None:
         driver = self._kit.driver

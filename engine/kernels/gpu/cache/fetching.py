@@ -142,6 +142,7 @@ def fetching_gated_kernel(
     LAYOUT: tl.constexpr,
     BOX: tl.constexpr,
     FETCHERS: tl.constexpr,
+    NOTES_END: tl.constexpr,
     TYPES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -151,7 +152,8 @@ def fetching_gated_kernel(
     if program < FETCHERS:
         jobs = _fetch(desk, pinned, program, FETCHERS, LAYOUT, True)
         if program == 0:
-            note_fetched(link, desk, BOX)
+            if NOTES_END:  # else the spin does, which starts when the GPU has nothing left to do
+                note_fetched(link, desk, BOX)
             if jobs > 0:
                 stop_clock(desk, orders.LINK_TIME)
     else:

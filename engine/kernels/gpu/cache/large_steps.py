@@ -52,9 +52,12 @@ class _Task:
     layer: CachedLayer
     work: Mixture
     grouped: Grouped
-    # Whether the next layer is streamed too, and the report has a forecast for it.
+    # Whether the next layer is known to be streamed too.
     looks_ahead: bool = False
     reported: Mark | None = None
+    forecast: np.ndarray | None = None
+    # Waits for the CPU's results, and the launch that takes them.
+    awaited: tuple[Callable[[], None], Launch] | None = None
 
 
 class LargeSteps:
@@ -89,7 +92,9 @@ class LargeSteps:
     ) -> None:
         kit, (counts, recency, forecast) = self._kit, self._report[:, : self._experts]
         task = _Task(layer, work, Grouped(kit.tuning, kit.workspace, layer.kind, work, counts))
-        if self._previous and self._previous.layer.foreseeable is layer:
+        # The last layer may run on few rows or none, and no copy may outlast the step.
+        task.looks_ahead = bool(layer.following and layer.following.following)
+        if self._previous:
             self._previous.looks_ahead = True
         self._previous = task
         trace.add(task.grouped.sort(recency.view(torch.float32), float(np.log2(policy.SLOW_FADE))))
@@ -100,6 +105,7 @@ class LargeSteps:
         trace.on_host(lambda: setattr(task, "reported", kit.driver.mark()))
         meanwhile()
         trace.on_host(partial(self._serve, task))
+        trace.on_host(partial(self._finish, task))
         trace.add(task.grouped.combine(layer.page.device.role))
         if (layer.kind.layout, layer.kind.kinds) not in self._compiled:
             self._compiled.add((layer.kind.layout, layer.kind.kinds))
@@ -139,7 +145,7 @@ class LargeSteps:
         self._ring = Ring(self._kit.driver, address, size)
         # Before any routing is known, only a long step is sure enough to need most experts.
         each = tokens * first.kind.layout.top_k // self._experts
-        if each >= 32:
+        if each >= 32 and first.following:
             values = first.page.values + 1e-3
             self._run_ahead(first, np.ceil(each * values / values.mean()).astype(np.int32))
             while self._ring.send_one(may_stage=False):
@@ -198,13 +204,17 @@ class LargeSteps:
             self._costs[layer.kind.layout],
         )
         await_cpu = self._run_waves(task, counts, start_cpu if rows else None)
-        if task.looks_ahead and layer.foreseeable:
-            self._run_ahead(layer.foreseeable, forecast)
-            while ring.send_one(may_stage=False):
+        task.forecast, task.awaited = forecast, (await_cpu, scatter) if await_cpu else None
+
+    def _finish(self, task: _Task) -> None:
+        if task.looks_ahead and task.layer.foreseeable and task.forecast is not None:
+            self._run_ahead(task.layer.foreseeable, task.forecast)
+            while self._ring.send_one(may_stage=False):
                 pass
-        if await_cpu:
+        if task.awaited:
+            await_cpu, scatter = task.awaited
             await_cpu()
-            kit.driver.launch([scatter])
+            self._kit.driver.launch([scatter])
 
     def _write_listing(
         self, task: _Task, counts: np.ndarray, recency: np.ndarray, on_cpu: np.ndarray

@@ -47,12 +47,12 @@ class Loan:
                 heapq.heappush(needs, (layer.slots, number))
         self._limits = np.array(limits, np.int64)
         self._lent = np.zeros(len(limits), bool)
-        self._extent = -1
+        self.extent = -1
 
     def changes_at(self, extent: int) -> bool:
-        if extent != self._extent and (self._lent == (self._limits >= extent)).all():
-            self._extent = extent
-        return extent != self._extent
+        if extent != self.extent and (self._lent == (self._limits >= extent)).all():
+            self.extent = extent
+        return extent != self.extent
 
     def move_to(self, extent: int) -> list[torch.Tensor]:
         """Edit the host's books, and return the memory that its owner gets back."""
@@ -65,5 +65,5 @@ class Loan:
                 taken_back.append(memory)
         for (layer, gains), addresses in changed.items():
             (layer.page.add_slots if gains else layer.page.remove_slots)(np.array(addresses))
-        self._lent, self._extent = lent, extent
+        self._lent, self.extent = lent, extent
         return taken_back

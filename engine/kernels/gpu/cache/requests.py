@@ -134,6 +134,7 @@ def collect_kernel(
     split = tl.load(desk.order + orders.SPLIT_EXPERT)
     first = tl.load(desk.order + orders.SPLIT_ROW).to(tl.int32) // 32 * 32
     if asks:
+        note_fetched(link, desk, BOX)
         start_clock(desk, orders.WAIT_TIME)
         if await_round(link, number, BOX, WARPS):
             reply, taken = slot(link, _CPU, number, BOX), 0

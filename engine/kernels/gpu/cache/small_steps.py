@@ -13,6 +13,7 @@ from engine.kernels.gpu.cache.requests import Mailbox
 from engine.kernels.gpu.experts import Mixture, SlotLayout
 from engine.kernels.gpu.kit import Kit
 from engine.kernels.gpu.launch import Alias, Launch, launch
+from engine.kernels.gpu.operands import Operand
 from engine.kernels.gpu.order import Aside, Joining
 from engine.kernels.gpu.routing import Gate
 from engine.kernels.gpu.tiles import ceil_div
@@ -52,12 +53,14 @@ class SmallSteps:
         trace.add(*self._plan(layer, upcoming, desk, work, routes))
         trace.add(
             self._fetch(layer, desk, work, trace.allowance),
-            Joining(*self._gated(layer, desk, work, inner)),
+            Joining(*self._gated(layer, desk, work, inner, notes_end=not trace.will_spin)),
         )
+        errands = [Aside(*self._errand(upcoming))] if upcoming else []
+        # A graph that ends at the wait would wait for the errand too.
+        trace.add(*(errands if trace.will_spin else ()))
         meanwhile()
         trace.await_reply(mailbox)
-        if upcoming:
-            trace.add(Aside(*self._errand(upcoming)))
+        trace.add(*(() if trace.will_spin else errands))
         clock = self.counters[orders.EXPERT_TIME.value :]
         trace.add(
             mailbox.collect(desk, work.routing.experts, inner, work.out),
@@ -117,7 +120,9 @@ class SmallSteps:
             warps=FETCH_WARPS,
         )
 
-    def _gated(self, layer: CachedLayer, desk: Desk, work: Mixture, inner: object) -> Launch:
+    def _gated(
+        self, layer: CachedLayer, desk: Desk, work: Mixture, inner: Operand, notes_end: bool
+    ) -> Launch:
         kind, routed = layer.kind, work.routing.experts
         tile = self._kit.tuning.gated(1, kind.kinds[0])
         return launch(
@@ -128,6 +133,7 @@ class SmallSteps:
             LAYOUT=kind.layout,
             BOX=self.mailbox.box,
             FETCHERS=FETCHERS,
+            NOTES_END=notes_end,
             TYPES=kind.kinds[:2],
             **tile.options,
         )
