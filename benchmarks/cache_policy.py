@@ -122,9 +122,8 @@ def main() -> None:
     args = parser.parse_args()
     logits, early, own_k = record(args.model, args.threads)
     experts = logits.shape[-1]
-    print(
-        f"{len(logits):,} tokens\n| Chosen, slots of {experts} | {' | '.join(POLICIES)} | Foreseen |"
-    )
+    print(f"{len(logits):,} tokens, {experts} experts")
+    print(f"| Chosen, slots | {' | '.join(POLICIES)} | Foreseen |")
     # Large models choose a far smaller share of their experts, so also replay only the best two.
     for top_k, share in ((own_k, 3 / 8), (2, 1 / 8), (2, 9 / 32)):
         slots, chosen = round(share * experts), top(logits, top_k)

@@ -16,7 +16,7 @@ ASSUMED_LINK_SPEED = 10e9
 
 
 def miss_rate(cached: float) -> float:
-    """For a cache of this share of the experts. A fit to the hit rates published for real models."""
+    """For a cache of this share of the experts. It fits rates published for real models."""
     return float((1 - cached**0.5) ** 1.9)
 
 

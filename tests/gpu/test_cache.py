@@ -172,7 +172,7 @@ def test_an_errand_that_never_started_leaves_its_expert_missing(tmp_path, monkey
     launch = model.ops.driver.launch
 
     def without_errands(launches):
-        launch([each for each in launches if not isinstance(each, Aside)])
+        launch([each._replace(grid=(0,)) if isinstance(each, Aside) else each for each in launches])
 
     monkeypatch.setattr(model.ops.driver, "launch", without_errands)
 

@@ -107,8 +107,8 @@ def test_ops_meanwhile_add_to_the_same_output(bench, tokens, resident):
 
 @pytest.mark.parametrize(("tokens", "left"), [(1, (1, 2)), (3, (3, 3)), (20, (2, 1))])
 def test_deferred_experts_join_the_next_mixture(bench, tokens, left):
-    if bench.on_gpu and tokens == 3:
-        pytest.skip("slow in the interpreter, and tests/gpu has it too")
+    if bench.interpreted and tokens > 1:
+        pytest.skip("slow in the interpreter, and tests/gpu/test_cache.py has it too")
     ops, scales, left = bench.ops, (0.5, 2.0, 1.5), (*left, 0)
     layers = [Mixture(bench, ["Q8_0"] * 3, tokens, 5, size=64) for _ in scales]
     inputs, norm = bench.normal(3, tokens, 64), bench.put(np.ones(64, np.float32))
