@@ -10,11 +10,11 @@ import json
 import multiprocessing
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, is_dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -49,62 +49,56 @@ class Case:
 
     def work(self, catalogue: Catalogue) -> Work:
         tuning = replace(USUAL, **self.changes)
-        return getattr(catalogue, self.op)(tuning, MODELS[self.model], self.tokens, self.detail)
+        work = getattr(catalogue, self.op)(tuning, MODELS[self.model], self.tokens, self.detail)
+        return replace(work, launches=[each for each in work.launches if all(each.grid)])
 
     def __str__(self) -> str:
         def brief(value: Any) -> str:
-            sizes = "tokens", "rows", "lanes", "warps", "stages"
-            is_tile = hasattr(value, "lanes")
-            return "/".join(str(getattr(value, size)) for size in sizes) if is_tile else str(value)
+            if isinstance(value, tuple):
+                return ",".join(map(brief, value))
+            return "/".join(map(str, astuple(value)[:5])) if is_dataclass(value) else str(value)
 
         changes = " ".join(f"{name}={brief(value)}" for name, value in self.changes.items())
         return f"{self.model} {self.op} {self.detail} x{self.tokens} {changes}"
 
 
 def usual_cases() -> Iterator[Case]:
-    for model, tokens in itertools.product((QWEN, "granite"), (1, 4, 512)):
+    for model, tokens in itertools.product((QWEN, "r1"), (1, 4, 512)):
         yield Case("rows", model, tokens, "")
         yield Case("router", model, tokens, "F32")
-        yield Case("qkv", model, tokens, "Q4_K")
-        yield Case("gated", model, tokens, "Q4_K")
-        yield from (Case("attention", model, tokens, length) for length in (1024, 16384))
-        formats = FORMATS if model == QWEN and tokens != 4 else ("Q4_K", "Q6_K")
-        for op, format in itertools.product(("output", "experts"), formats):
-            yield Case(op, model, tokens, format)
+        yield from (Case(op, model, tokens, "Q4_K") for op in ("qkv", "output", "gated"))
+        attention = "attention" if model == QWEN else "latent_attention"
+        yield from (Case(attention, model, tokens, length) for length in (1024, 32768))
+        formats = ("Q4_K", "Q6_K") if model == QWEN else ("IQ1_S", "IQ2_XXS", "Q4_0")
+        yield from (Case("experts", model, tokens, format) for format in formats)
     yield from (Case("head", QWEN, 1, format) for format in FORMATS)
 
 
 def swept_cases() -> Iterator[Case]:
-    def grid(op: str, tokens: int, detail: str | int, **choices: Any) -> Iterator[Case]:
+    def grid(op: str, model: str, tokens: int, detail: str | int, **choices: Any) -> Iterator[Case]:
         for values in itertools.product(*choices.values()):
-            yield Case(op, QWEN, tokens, detail, dict(zip(choices, values, strict=True)))
+            yield Case(op, model, tokens, detail, dict(zip(choices, values, strict=True)))
 
-    def gemm(name: str, *shapes: tuple[int, ...]) -> dict[str, Any]:
-        names = "tokens", "rows", "lanes", "warps", "stages"
-        usual = getattr(USUAL, name)
-        return {name: [replace(usual, **dict(zip(names, shape, strict=True))) for shape in shapes]}
+    def varied(usual: Any, **choices: Any) -> list[Any]:
+        every = itertools.product(*choices.values())
+        return [replace(usual, **dict(zip(choices, each, strict=True))) for each in every]
 
-    gemv = {"gemv_lanes": (32, 64, 128), "gemv_rows_per_thread": (1, 2, 4)}
-    for op, format in ("qkv", "Q4_K"), ("output", "Q4_K"), ("head", "Q8_0"), ("head", "Q6_K"):
-        yield from grid(op, 1, format, **gemv, gemv_registers=(None, 80))
-    gated = {"gated_warps": (8, 16, 32), "gated_lanes": (16, 32, 64)}
-    yield from grid("experts", 1, "Q4_K", **gated, gated_registers=(None, 64))
-    down = {"down_warps": (2, 4, 8), "down_lanes": (8, 32), "down_rows_per_thread": (1, 2, 4)}
-    for format in "Q4_K", "Q6_K":
-        yield from grid("experts", 1, format, **down)
-    shapes = [(64, 64, 2, 4, 2), (64, 64, 4, 4, 2), (128, 64, 4, 4, 2), (128, 64, 4, 8, 2)]
-    shapes += [(128, 128, 2, 8, 2), (128, 128, 2, 8, 3), (128, 32, 4, 4, 2), (64, 128, 2, 4, 3)]
-    for op in "qkv", "output":
-        yield from grid(op, 512, "Q4_K", **gemm("dense_gemm", *shapes))
-    shapes += [(32, 64, 2, 4, 2), (32, 64, 4, 4, 2), (32, 128, 2, 4, 2), (32, 128, 2, 8, 2)]
-    yield from grid("experts", 512, "Q4_K", **gemm("expert_gemm", *shapes))
-    shapes = [(16, 16, 4, 2, 2), (16, 16, 8, 2, 2), (16, 32, 8, 4, 2), (32, 32, 2, 4, 3)]
-    yield from grid("router", 512, "F32", **gemm("router_gemm", *shapes))
-    for length in 1024, 16384:
-        decode = {"attention_splits": (32, 64), "decode_warps": (2, 4)}
-        yield from grid("attention", 1, length, **decode, attention_stages=(2, 3))
-    prefill = {"prefill_tokens": (64, 128), "prefill_warps": (4, 8), "attention_stages": (2, 3)}
-    yield from grid("attention", 512, 8192, **prefill)
+    gemv = {"gemv_lanes": (32, 64, 128), "gemv_rows_per_thread": (1, 2)}
+    for op, format in ("qkv", "Q4_K"), ("output", "Q4_K"), ("head", "Q8_0"), ("head", "IQ1_S"):
+        yield from grid(op, QWEN, 1, format, **gemv)
+    for model, format in (QWEN, "Q4_K"), ("r1", "IQ1_S"):
+        yield from grid("experts", model, 1, format, gated_warps=(8, 16), gated_lanes=(16, 32))
+        yield from grid("experts", model, 1, format, down_lanes=(16, 32), down_rows=(2, 4, 8))
+    gemms = varied(USUAL.dense_gemm, tokens=(64, 128), rows=(64, 128), stages=(2, 3))
+    yield from grid("output", "r1", 512, "Q4_K", dense_gemm=gemms)
+    yield from grid("experts", QWEN, 512, "Q4_K", expert_gemms=[(each,) for each in gemms])
+    for length in 1024, 32768:
+        decode = varied(USUAL.decode, keys=(32, 64), stages=(2, 3))
+        yield from grid("attention", QWEN, 1, length, decode=decode)
+        decode = varied(USUAL.latent_decode, queries=(16, 32), stages=(2, 3))
+        yield from grid("latent_attention", "r1", 1, length, latent_decode=decode)
+    prefill = varied(USUAL.prefill, queries=(64, 128), keys=(32, 64), stages=(2, 3))
+    yield from grid("attention", QWEN, 512, 8192, prefill=prefill)
 
 
 @cache
@@ -162,10 +156,13 @@ class Timer:
         copies = min(64, max(4, (200 << 20) // max(1, first.weight_bytes)))
         works = [case.work(self.catalogue) for _ in range(copies)]
         self.driver.launch(works[-1].launches)
-        stages = zip(*(work.launches for work in works), strict=True)
-        times = [self.microseconds(list(stage)) for stage in stages]
-        names = (each.kernel.__name__.removesuffix("_kernel") for each in first.launches)
-        line = ", ".join(f"{name} {us:.1f}" for name, us in zip(names, times, strict=True)) + " us"
+        spent = Counter[str]()
+        for stage in zip(*(work.launches for work in works), strict=True):
+            spent[stage[0].kernel.__name__.removesuffix("_kernel")] += self.microseconds(
+                list(stage)
+            )
+        times = spent.values()
+        line = ", ".join(f"{name} {us:.1f}" for name, us in spent.items()) + " us"
         if first.weight_bytes:
             line += f"; {self.plain_read(first.weight_bytes, copies) / sum(times):.0%} of a read"
         if case.tokens > 8 and first.operations:
@@ -205,13 +202,18 @@ def profile_steps(title: str, runner: Any, spans: list[Span]) -> None:
         path = Path(folder) / "trace.json"
         profiler.export_chrome_trace(str(path))
         events = json.loads(path.read_text(encoding="utf-8"))["traceEvents"]
-    durations = defaultdict(list)
-    for event in events:
-        if event.get("cat") == "kernel":
-            durations[f"{event['name']} {event['args']['grid']}"].append(event["dur"])
+    # Kernels may start early and wait, so each counts from the end of the one before it.
+    kernels = [each for each in events if each.get("cat") == "kernel"]
+    durations, previous = defaultdict(list), 0.0
+    for event in sorted(kernels, key=lambda each: each["ts"] + each["dur"]):
+        if event["name"] != "errand_kernel":  # which runs beside the others
+            end = event["ts"] + event["dur"]
+            durations[event["name"]].append(end - max(event["ts"], previous))
+            previous = end
     for name, each in sorted(durations.items(), key=lambda item: -sum(item[1])):
         count, mean = len(each) / len(spans), sum(each) / len(each)
-        print(f"  {name:45} {count:5.0f} x {mean:8.1f} us = {count * mean:9.0f} us")
+        print(f"  {name:26} {count:5.0f} x {mean:8.1f} us = {count * mean:9.0f} us")
+    print(f"  {'all kernels':48}{sum(map(sum, durations.values())) / len(spans):9.0f} us")
 
 
 def report_vram(when: str) -> None:
@@ -234,7 +236,8 @@ def profile_model(model: str, vram_gib: float | None, threads: int | None) -> No
         for outputs in range(tokens + 1):
             runner.step([Span(range(tokens), 0, pages, outputs)])
     report_vram("with every small step recorded")
-    profile_steps("prefill of 512", runner, [Span(range(512), 0, pages, 1)] * 2)
+    for tokens in placement.plan.step_tokens, 512:
+        profile_steps(f"prefill of {tokens}", runner, [Span(range(tokens), 0, pages, 1)])
     profile_steps("decode", runner, [Span([at], at, pages, 1) for at in range(512, 576)])
 
 

@@ -33,7 +33,7 @@ def interpreter_tuning():
         expert_gemms=(replace(usual.expert_gemms[0], tokens=16, rows=256, lanes=8),),
         router_gemm=replace(usual.router_gemm, tokens=64, rows=128, lanes=8),
         portable_gemm=replace(usual.portable_gemm, tokens=64, rows=128, lanes=8),
-        decode=replace(usual.decode, splits=2),
+        decode=replace(usual.decode, splits=4),
         prefill=replace(usual.prefill, splits=2, split_keys=150),
         absorb_gemm=replace(usual.absorb_gemm, rows=256),
         latent_decode=replace(usual.latent_decode, keys=64, splits=2),

@@ -133,7 +133,8 @@ class Catalogue:
         product = routers.logits(
             tuning, x, [router], [self.workspace.buffer("logits", tokens, w.experts)]
         )
-        started = routers.fuse_norms([rows.rms_norm(hidden, hidden[0], 1e-6, x), product])
+        started = [rows.rms_norm(hidden, hidden[0], 1e-6, x), product]
+        routers.fuse_norms([started])
         return Work(started, len(matrix.data), 2 * tokens * w.hidden * w.experts)
 
     def gated(self, tuning, w, tokens, format):

@@ -1,8 +1,10 @@
-"""Print how many kernel variants a model needs in its warm-up, and how many after it.
+"""Print how many kernel variants a model needs in its warm-up, how many after it, and a
+digest of the keys under which Triton would keep them on disk.
 
 Triton's own launcher tells variants apart, but nothing is compiled or run.
 """
 
+import hashlib
 import sys
 from unittest.mock import patch
 
@@ -42,7 +44,10 @@ def main(model):
                 span = Span([1] * tokens, 16 * outputs, range(8), outputs)
                 runner.step([span])
                 runner.step([Span([1], 0, [7], 1), span])
-    print(warm, compiler.call_count - warm)
+    keys = sorted(
+        f"{call.args[0].hash()} {call.kwargs['options']}" for call in compiler.call_args_list
+    )
+    print(warm, compiler.call_count - warm, hashlib.sha256(str(keys).encode()).hexdigest())
 
 
 if __name__ == "__main__":

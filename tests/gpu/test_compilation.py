@@ -40,11 +40,14 @@ def test_every_kernel_compiles_for_every_geforce():
     assert {row[2] for row in rows} >= set(FORMATS)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "llama"])
-def test_nothing_compiles_after_the_warm_up(family, tmp_path):
+@pytest.mark.parametrize(("family", "starts"), [("qwen3_moe", 1), ("deepseek_v3", 2)])
+def test_nothing_compiles_after_the_warm_up_or_at_a_second_start(family, starts, tmp_path):
     tiny_model(family).write_gguf(tmp_path / "tiny.gguf")
 
-    during, after = output_of("tests.gpu.count_variants", str(tmp_path / "tiny.gguf")).split()
+    outputs = {
+        output_of("tests.gpu.count_variants", str(tmp_path / "tiny.gguf")) for _ in range(starts)
+    }
 
+    ((during, after, _),) = map(str.split, outputs)
     assert int(during) > 10
     assert int(after) == 0

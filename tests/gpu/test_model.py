@@ -21,7 +21,10 @@ from tests.tiny_models import tiny_model
 pytestmark = pytest.mark.triton
 
 
-@pytest.mark.parametrize(("family", "blocks", "resident"), [("qwen3_moe", 1, 3), ("granite", 2, 0)])
+@pytest.mark.parametrize(
+    ("family", "blocks", "resident"),
+    [("qwen3_moe", 1, 3), ("granite", 2, 0), ("deepseek_v3", 2, 3)],
+)
 def test_logits_match_the_cpus(tmp_path, family, blocks, resident):
     """The GPU has the last block."""
     tiny_model(family, num_hidden_layers=blocks).write_gguf(tmp_path / "tiny.gguf")

@@ -13,7 +13,7 @@ import triton.language as tl
 from engine.kernels.gpu.launch import Launch, launch
 from engine.kernels.gpu.memory import Workspace
 from engine.kernels.gpu.operands import Operand, store_operand, to_half
-from engine.kernels.gpu.ptx import await_inputs, prefetch
+from engine.kernels.gpu.ptx import await_inputs
 from engine.kernels.gpu.softmax import (
     BATCH,
     PAGE,
@@ -32,7 +32,8 @@ from engine.kernels.gpu.tiles import Flash, Tuning, ceil_div
 from engine.kernels.gpu.workspace import split_arrays
 from engine.kernels.ops import SMALL_STEP, Batch, Heads
 
-_SHORT = tl.constexpr(SMALL_STEP)
+# At least SMALL_STEP, and as many as tensor cores need.
+_RECENT = tl.constexpr(16)
 _STORED_TOKENS = tl.constexpr(16)
 
 
@@ -80,22 +81,36 @@ def _prepared(
     x: Projected, token: tl.tensor, head: tl.tensor, norm: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     starts, angles = _start(x, token, head, S), x.rotation + token * (2 * S.pairs)
-    return to_half(rotated_rows(starts, angles, norm, x.eps, S.size, S.pairs, S.interleaved))
+    return rotated_rows(starts, angles, norm, x.eps, S.size, S.pairs, S.interleaved)
 
 
 @triton.jit
-def _store(
-    x: Projected,
-    token: tl.tensor,
-    head: tl.tensor,
-    places: tl.tensor,
-    wanted: tl.tensor,
-    S: tl.constexpr,
-) -> None:
+def _new_rows(x: Projected, token: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """One KV head's keys and values for some of the step's tokens."""
     values = load_rows(_start(x, token, S.queries + S.kv + head, S), None, S.size)
-    keys = _prepared(x, token, S.queries + head, x.key_norm, S)
-    store_rows(places, keys, wanted, S.size)
-    store_rows(places + S.kv * PAGE * S.size, to_half(values), wanted, S.size)
+    return to_half(_prepared(x, token, S.queries + head, x.key_norm, S)), to_half(values)
+
+
+@triton.jit
+def _store(places: tl.tensor, rows: tl.tuple, wanted: tl.tensor, S: tl.constexpr) -> None:
+    store_rows(places, rows[0], wanted, S.size)
+    store_rows(places + S.kv * PAGE * S.size, rows[1], wanted, S.size)
+
+
+@triton.jit
+def _load(places: tl.tensor, wanted: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    keys = load_rows(places, wanted, S.size)
+    return keys, load_rows(places + S.kv * PAGE * S.size, wanted, S.size)
+
+
+@triton.jit
+def _fold(
+    state: tl.tuple, query: tl.tensor, rows: tl.tuple, visible: tl.tensor, scale: tl.tensor
+) -> tl.tuple:
+    scores = tl.dot(query, rows[0].T)
+    if visible is not None:
+        scores = tl.where(visible, scores, -float("inf"))
+    return fold(state, scores, scale, rows[1])
 
 
 @triton.jit
@@ -121,12 +136,11 @@ def _attend(
         at = _place(kv, page, head, start, S) + key * S.size
         # A step ahead, so that the keys' loads can be pipelined.
         page = tl.load(pages + (start + stride) // PAGE, start + stride <= last, 0)
-        written = None if limits is None else start + key <= last
-        scores = tl.dot(query, load_rows(at, written, S.size).T)
-        values = load_rows(at + S.kv * PAGE * S.size, written, S.size)
-        if limits is not None:
-            scores = tl.where(start + key[None, :] <= limits[:, None], scores, -float("inf"))
-        state = fold(state, scores, scale, values)
+        if limits is None:
+            state = _fold(state, query, _load(at, None, S), None, scale)
+        else:
+            visible = start + key[None, :] <= limits[:, None]
+            state = _fold(state, query, _load(at, start + key <= last, S), visible, scale)
     return state
 
 
@@ -147,7 +161,7 @@ def store_kv_kernel(
     rows = tl.minimum(token, stop - 1)
     own = tl.load(index + rows)
     page = tl.load(table + tl.load(sequence + rows) * table_width + own // PAGE)
-    _store(x, rows, head, _place(kv, page, head, own, S), token < stop, S)
+    _store(_place(kv, page, head, own, S), _new_rows(x, rows, head, S), token < stop, S)
 
 
 @triton.jit(do_not_specialize=["start", "stop", *BATCH])
@@ -172,7 +186,7 @@ def prefill_kernel(
     first = start + (tl.num_programs(1) - 1 - tl.program_id(1)) * TILE.queries
     token = first + tl.arange(0, TILE.queries)
     rows, least = tl.minimum(token, stop - 1), tl.load(index + first)
-    query = _prepared(x, rows, head, x.query_norm, S)
+    query = to_half(_prepared(x, rows, head, x.query_norm, S))
     source = kv, table + tl.load(sequence + first) * table_width, head // (S.queries // S.kv)
     begin, stride = split * TILE.keys, splits * TILE.keys
     # The first of this split's blocks that is not whole for every token.
@@ -207,32 +221,38 @@ def decode_kernel(
 ) -> None:
     """One token's queries of one KV head, over one split of the keys.
 
-    It first stores whichever of those keys are new. Programs of other tokens may store the same.
+    Split 0 has the keys that this step adds, and stores the token's own. The others share the older
+    ones, and so can load their first block while the queries are still being computed.
     """
     kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    token, begin = start + tl.program_id(2), split * TILE.keys
+    token, begin = start + tl.program_id(2), (split - 1) * TILE.keys
     last, own_sequence = tl.load(index + token), tl.load(sequence + token)
-    pages = table + own_sequence * table_width
+    pages, back = table + own_sequence * table_width, tl.arange(0, _RECENT)
     if begin <= last:
-        block = _place(kv, tl.load(pages + begin // PAGE), kv_head, begin, S)
-        prefetch(block, TILE.keys * S.size * 2)
-        prefetch(block + S.kv * PAGE * S.size, TILE.keys * S.size * 2)
-        recent = tl.maximum(token - tl.arange(0, _SHORT), 0)
-        indices = tl.load(index + recent)
-        new = (tl.load(sequence + recent) == own_sequence) & (
-            indices // TILE.keys % splits == split
-        )
-        places = _place(kv, tl.load(pages + indices // PAGE, new, 0), kv_head, indices, S)
-        await_inputs()
         SHARING: tl.constexpr = S.queries // S.kv
         member = tl.arange(0, max(16, triton.next_power_of_2(SHARING)))
         head = kv_head * SHARING + tl.minimum(member, SHARING - 1)
-        query = _prepared(x, token + 0 * member, head, x.query_norm, S)
-        _store(x, recent, kv_head, places, new, S)
-        tl.debug_barrier()
-        state, blocks = empty_softmax(query.shape[0], S.size), (begin, last, splits * TILE.keys)
-        source = kv, pages, kv_head
-        state = _attend(state, query, last + 0 * member, source, blocks, scale, S, TILE.keys)
+        new = tl.load(sequence + token - back, back <= token, -1) == own_sequence
+        state = empty_softmax(member.shape[0], S.size)
+        if split == 0:
+            place = _place(kv, tl.load(pages + last // PAGE), kv_head, last, S)
+            await_inputs()
+            floats = _prepared(x, token + 0 * member, head, x.query_norm, S)
+            keys, values = _new_rows(x, tl.maximum(token - back, 0), kv_head, S)
+            _store(place + 0 * back, (keys, values), back == 0, S)
+            recent = keys, tl.where(new[:, None], values, 0.0)  # another sequence may hold a NaN
+            state = _fold(state, to_half(floats), recent, new[None, :], scale)
+        else:
+            key, newest = tl.arange(0, TILE.keys), last - tl.sum(new.to(tl.int32))
+            block = _place(kv, tl.load(pages + begin // PAGE), kv_head, begin, S)
+            older = _load(block + key * S.size, begin + key <= newest, S)
+            await_inputs()
+            query = to_half(_prepared(x, token + 0 * member, head, x.query_norm, S))
+            state = _fold(state, query, older, (begin + key <= newest)[None, :], scale)
+            stride, source = (splits - 1) * TILE.keys, (kv, pages, kv_head)
+            if begin + stride <= newest:
+                limits, blocks = newest + 0 * member, (begin + stride, newest, stride)
+                state = _attend(state, query, limits, source, blocks, scale, S, TILE.keys)
         means, weights = finish(state)
         at = (tl.program_id(2) * splits + split) * S.queries + head
         store_rows(parts.means + at * S.size, means, member < SHARING, S.size)
@@ -251,10 +271,11 @@ def merge_kernel(
     MOST_SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Splits whose first key would lie more than a block past the token have not been written."""
     WIDTH: tl.constexpr = S.queries * S.size
     token, first = start + tl.program_id(1), tl.program_id(0) * COLUMNS
     column, split = first + tl.arange(0, COLUMNS)[None, :], tl.arange(0, MOST_SPLITS)[:, None]
-    used = (split < splits) & (split * keys <= tl.load(index + token))
+    used = (split < splits) & ((split - 1) * keys <= tl.load(index + token))
     head = (
         first // S.size
         if tl.constexpr(S.size) % COLUMNS == 0

@@ -218,6 +218,8 @@ class GpuOps:
     ) -> None:
         work = Mixture(x, routing, scale, out, deferral)
         self.mixtures.mix(self._trace, bank, work, meanwhile or (lambda: None))
+        if len(out) == 1:
+            fuse_norms(self._trace.segments)
 
     def clear(self, out: torch.Tensor) -> None:
         self._trace.add(row_ops.clear(out))
@@ -249,8 +251,6 @@ class GpuOps:
             self._trace.prepare = partial(cache.prepare, self._trace)
         self._workspace.begin_step()
         step()
-        for segment in self._trace.segments:
-            segment[:] = fuse_norms(segment)
         self._trace.extent = self._workspace.peak
         return self._trace
 

@@ -86,15 +86,17 @@ def normed_routers_kernel(
         store_operand(normed, values * inverse[:, None] * weights, only, only == 0, 0, WIDTH, WIDTH)
 
 
-def fuse_norms(launches: Sequence[Launch]) -> list[Launch]:
-    """Join each norm of one token with the routers that follow it, which saves a kernel."""
-    fused: list[Launch] = []
-    for each in launches:
-        if each.kernel is routers_kernel and fused and (both := _normed(fused[-1], each)):
-            fused[-1] = both
-        else:
-            fused.append(each)
-    return fused
+def fuse_norms(segments: Sequence[list[Launch]]) -> None:
+    """Move each norm of one token into the routers that follow it, which saves a kernel."""
+    before: list[Launch] = []
+    for segment in segments:
+        launches, segment[:] = segment[:], []
+        for each in launches:
+            both = _normed(before[-1], each) if before and each.kernel is routers_kernel else None
+            if both:
+                before.pop()
+            segment.append(both or each)
+            before = segment
 
 
 def _normed(norm: Launch, product: Launch) -> Launch | None:
