@@ -58,7 +58,7 @@ def cuda_context_bytes(card: Card, blocks: int) -> int:
     """
     h100_cores = 16896
     bare = 200 * MIB + 320 * MIB * (card.cuda_cores or h100_cores) // h100_cores
-    kernels = 180 * MIB
+    kernels = 210 * MIB
     return bare + kernels + blocks * GRAPH_BYTES
 
 

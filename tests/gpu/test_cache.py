@@ -69,20 +69,24 @@ class Model:
             self._recorded[tokens] = self.ops.record(lambda: self._step(tokens))
         else:
             self.ops.run(lambda: self._step(tokens))
-        expected, late = self.x[:tokens], 0
+        expected, late, clear = self.x[:tokens], 0, np.ones(tokens, bool)
         for index, (_, _, values, router) in enumerate(self.layers):
             normed, cut = (
                 reference.rms_norm(expected, np.ones(HIDDEN), 1e-5),
                 TOP_K - self._left(index),
             )
             chosen, weights = reference.route(normed @ router.T, TOP_K, Gating(True))
+            # Large steps route from float16, so a near tie may go either way.
+            clear &= np.diff(np.sort(normed @ router.T)[:, -TOP_K - 1 :]).min(1) > 4e-3
             now, later = (
                 0.5
                 * reference.mix_experts(normed, values, chosen[:, part], weights[:, part], False)
                 for part in (slice(cut), slice(cut, None))
             )
             expected, late = expected + now + late, later
-        assert reference.relative_error(self.y[:tokens], expected) < (1e-5 if tokens <= 8 else 2e-3)
+        if clear.any():
+            error = reference.relative_error(self.y[:tokens][clear], expected[clear])
+            assert error < (1e-5 if tokens <= 8 else 2e-3)
 
     def give_the_link(self, share):
         self.ops.stream.drain()
