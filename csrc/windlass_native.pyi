@@ -193,6 +193,11 @@ class Program:
 
     def all_reduce(self, mailbox: Mailbox, rank: int, routing: Annotated[NDArray[numpy.int32], dict(shape=(None, None), order='C', device='cpu', writable=False)] | None, x: Annotated[NDArray[numpy.float32], dict(shape=(None, None), order='C', device='cpu')]) -> None: ...
 
+def concatenate(processor: Processor, parts: Sequence[Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)]], out: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')]) -> None:
+    """
+    Copy the parts end to end to the start of `out`, on all of the pool's threads.
+    """
+
 def join_floats(values: Annotated[NDArray[numpy.uint8], dict(shape=(None, None), device='cpu', writable=False)], scales: Annotated[NDArray[numpy.float32], dict(shape=(None, None), device='cpu', writable=False)], out: Annotated[NDArray[numpy.uint8], dict(shape=(None, None), device='cpu')]) -> bool: ...
 
 def join_nibbles(values: Annotated[NDArray[numpy.uint8], dict(shape=(None, None), device='cpu', writable=False)], scales: Annotated[NDArray[numpy.float32], dict(shape=(None, None), device='cpu', writable=False)], out: Annotated[NDArray[numpy.uint8], dict(shape=(None, None), device='cpu')]) -> bool: ...

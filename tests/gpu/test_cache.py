@@ -189,7 +189,7 @@ def test_an_errand_that_never_started_leaves_its_expert_missing(tmp_path, monkey
 
 def test_a_prompt_warms_the_cache(tmp_path):
     model = Model(tmp_path, ExpertShare(range(0), ALL, 2, EXPERTS), layers=1)
-    model.cache._large_steps._cpu.capacity = 0
+    model.cache._large_steps.streamer.cpu.capacity = 0
     x = model.layers[0][3][:2].sum(0)  # it goes to the two experts that start furthest from VRAM
     model.check(STEP, x)
 
@@ -214,7 +214,7 @@ def test_experts_that_are_not_pinned_reach_the_cache_between_steps(tmp_path, mon
 def test_a_large_step_is_right_whichever_side_takes_its_misses(tmp_path, slow_side):
     model = Model(tmp_path, SHARES["half pinned"])
     model.cache.settle([])
-    model.cache._large_steps.link_speed = 1e3 if slow_side == "link" else 1e15
+    model.cache._large_steps.streamer.link_speed = 1e3 if slow_side == "link" else 1e15
 
     model.check(STEP)
 

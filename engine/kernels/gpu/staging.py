@@ -3,6 +3,7 @@
 import timeit
 from collections import deque
 from collections.abc import Iterable
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -11,9 +12,10 @@ from engine.kernels.cpu import CpuOps
 from engine.kernels.gpu.driver import Mark
 from engine.kernels.gpu.pinned import PinnedMemory
 from engine.kernels.gpu.stream import Stream
+from engine.native import native
 
-PIECE_BYTES = 8 << 20
-PIECES = 8
+PIECE_BYTES = 16 << 20
+PIECES = 4
 
 
 class StagingRing:
@@ -54,16 +56,10 @@ class StagingRing:
         piece, sent = self._pieces[0]
         if sent:
             self._stream.wait(sent)
-        copies, base = [], piece.ctypes.data
-
-        def fill() -> None:
-            at = 0
-            for address, source in contents:
-                self._cpu.upload(source, piece[at : at + len(source)])
-                copies.append((address, base + at, len(source)))
-                at += len(source)
-
-        self._cpu.run(fill)
+        native.concatenate(self._cpu.processor, [source for _, source in contents], piece)
+        sizes = [len(source) for _, source in contents]
+        sources = accumulate(sizes, initial=piece.ctypes.data)
+        copies = zip((address for address, _ in contents), sources, sizes, strict=False)
         sent = self._stream.driver.fetch(joined(copies), after)
         self._pieces[0] = piece, sent
         self._pieces.rotate(-1)

@@ -27,7 +27,7 @@ CPU_ROW_BYTES = 128 << 20
 
 def ring_bytes(tokens: int, hidden: int, slot_bytes: int, experts: int) -> int:
     """Waves are large enough to be worth their launches, and the link stays busy in attention."""
-    wave = max(32 << 20, 4 * slot_bytes, 6 * tokens * hidden)
+    wave = max(min(max(tokens, 160), 512) * (192 << 10), 4 * slot_bytes, 6 * tokens * hidden)
     return RING_WAVES * (min(wave, -(-experts // RING_WAVES) * slot_bytes) + ALIGNMENT)
 
 

@@ -79,7 +79,7 @@ class ExpertCache:
         if not self._settled:
             region = self._kit.workspace.region
             if region is not None:
-                self._large_steps.link_speed = self._kit.ring.speed(region)
+                self._large_steps.streamer.link_speed = self._kit.ring.speed(region)
             self._loans["workspace"] = Loan([] if region is None else [region], self.layers)
             self._loans["kv"] = Loan(kv, self.layers)
         self._settled = len(self.layers)

@@ -61,22 +61,22 @@ def scatter_kernel(
 
 class CpuPairs:
     def __init__(self, kit: Kit, layout: SlotLayout) -> None:
-        self._kit = kit
+        self._kit, self._layout = kit, layout
         self.capacity = min(kit.step_tokens * layout.top_k, CPU_ROW_BYTES // (8 * layout.hidden))
         shape = 2, self.capacity, layout.hidden
         self._inputs, self._outputs = kit.pinned.zeros(
             shape, "float32", "the CPU's share of a prompt"
         )
+        self._aliases = [kit.pinned.alias(x, torch.float32) for x in (self._inputs, self._outputs)]
         self._ones = np.ones((self.capacity, 1), np.float32)
         # The calling thread has the link and the GPU to feed meanwhile.
         self._thread = ThreadPoolExecutor(1, "experts")
 
     def crossings(
-        self, layer: CachedLayer, work: Mixture, grouped: Grouped, waves: torch.Tensor, rows: int
+        self, work: Mixture, grouped: Grouped, waves: torch.Tensor, rows: int
     ) -> tuple[Launch, Launch]:
         """What sends the rows to the CPU, and what takes its results."""
-        layout, alias = layer.kind.layout, self._kit.pinned.alias
-        inputs, outputs = alias(self._inputs, torch.float32), alias(self._outputs, torch.float32)
+        layout, (inputs, outputs) = self._layout, self._aliases
 
         def crossing(kernel: object, *arguments: object) -> Launch:
             warps = row_warps(layout.hidden)

@@ -7,7 +7,7 @@ import numpy as np
 # First guesses, which timings soon replace.
 _RAM_SPEED, _STAGING_SPEED, _MULTIPLY_ADDS = 50e9, 20e9, 600e9
 # Of gathering the CPU's rows and starting it.
-_START_SECONDS = 200e-6
+_START_SECONDS = 400e-6
 # What remains of a timing after the next one, and how many timings a guess is worth.
 _FADE, _GUESS_WEIGHT = 0.9, 0.01
 
@@ -16,22 +16,25 @@ class CpuCosts:
     """Seconds for an expert, for a pair, and for staging an expert, fitted to what they took."""
 
     def __init__(self, expert_bytes: int, expert_weights: int) -> None:
-        self._guess = np.array([expert_bytes / _RAM_SPEED, expert_weights / _MULTIPLY_ADDS])
+        self._guess = expert_bytes / _RAM_SPEED, expert_weights / _MULTIPLY_ADDS
         self.expert, self.pair = self._guess
         self.staging = expert_bytes / _STAGING_SPEED
-        self._normal, self._moments = np.zeros((2, 2)), np.zeros(2)
+        self._sums = [0.0] * 5
 
     def observe(self, experts: int, pairs: int, seconds: float) -> None:
-        """Least squares on relative errors, with the guess as a tie-break."""
+        """Least squares on relative errors, with the guess's proportions as a tie-break."""
         # A page fault or a busy core says little about the next layer.
         seconds = min(seconds, 2 * (experts * self.expert + pairs * self.pair))
-        shares = self._guess * (experts, pairs) / seconds
-        self._normal = _FADE * self._normal + np.outer(shares, shares)
-        self._moments = _FADE * self._moments + shares
-        overall = self._moments.sum() / self._normal.sum()
-        pull = _GUESS_WEIGHT * self._normal.sum()
-        factors = np.linalg.solve(self._normal + pull * np.eye(2), self._moments + pull * overall)
-        self.expert, self.pair = self._guess * np.maximum(factors, overall / 8)
+        x, y = self._guess[0] * experts / seconds, self._guess[1] * pairs / seconds
+        terms = x * x, x * y, y * y, x, y
+        self._sums = [_FADE * old + new for old, new in zip(self._sums, terms, strict=True)]
+        xx, xy, yy, x, y = self._sums
+        total = xx + 2 * xy + yy
+        overall, pull = (x + y) / total, _GUESS_WEIGHT * total
+        xx, yy, x, y = xx + pull, yy + pull, x + pull * overall, y + pull * overall
+        determinant = xx * yy - xy * xy
+        self.expert = self._guess[0] * max((yy * x - xy * y) / determinant, overall / 8)
+        self.pair = self._guess[1] * max((xx * y - xy * x) / determinant, overall / 8)
 
     def observe_staging(self, experts: int, seconds: float) -> None:
         self.staging += (1 - _FADE) * (min(seconds / experts, 2 * self.staging) - self.staging)

@@ -17,6 +17,7 @@ from engine.kernels.gpu.cache.ledger import (
     ERRAND_TICKET,
     LOCKED,
     PINNED,
+    UNPINNED,
     Books,
     read_books,
 )
@@ -27,6 +28,7 @@ from engine.kernels.gpu.workspace import SPARE_SLOTS
 
 _FAST_FADE, _SLOW_FADE = tl.constexpr(policy.FAST_FADE), tl.constexpr(policy.SLOW_FADE)
 _FAST_SHARE, _SPARE_SLOTS = tl.constexpr(policy.FAST_SHARE), tl.constexpr(SPARE_SLOTS)
+_UNPINNED_WORTH = tl.constexpr(0.1)
 _NONE = tl.constexpr(2**31 - 1)
 
 
@@ -47,6 +49,21 @@ def _value(fast: tl.tensor, slow: tl.tensor) -> tl.tensor:
 def _keys(values: tl.tensor, ids: tl.tensor) -> tl.tensor:
     """Integers in the order of values that are not negative, with the ids in their low bits."""
     return values.to(tl.int32, bitcast=True) & (0x7FFFFFFF - (ids.shape[0] - 1)) | ids
+
+
+@triton.jit
+def _victims(
+    worth: tl.tensor,
+    loaded: tl.tensor,
+    role: tl.tensor,
+    evictable: tl.tensor,
+    ids: tl.tensor,
+    PARTS: tl.constexpr,
+) -> tl.tensor:
+    """Keys, least for the expert to evict first."""
+    # Only the host can bring back one that is not pinned.
+    worth = tl.where(role == UNPINNED, 2 * worth + _UNPINNED_WORTH, worth)
+    return tl.where(evictable & (role > LOCKED), _keys(worth * loaded * (1 / PARTS), ids), _NONE)
 
 
 @triton.jit
@@ -95,8 +112,7 @@ def _foresee(upcoming: Outlook, tokens: tl.tensor, PARTS: tl.constexpr, GATE: tl
         worth += _demand(logits, upcoming.bias, ids, chosen, GATE)
     key = tl.max(tl.where((role >= PINNED) & (loaded < PARTS), _keys(worth, ids), -1))
     best = (key >= 0) & (ids == key & (ids.shape[0] - 1))
-    evictable = (address != 0) & (role > LOCKED) & ~best
-    victim = tl.min(tl.where(evictable, _keys(worth * loaded * (1 / PARTS), ids), _NONE))
+    victim = tl.min(_victims(worth, loaded, role, (address != 0) & ~best, ids, PARTS))
     slot = _pick(address, best)
     if (slot == 0) & (key > victim):
         evicted = ids == victim & (ids.shape[0] - 1)
@@ -161,8 +177,7 @@ def _plan(
 
     value = _value(fast, slow)
     wanted = tl.where(urgent & (role >= PINNED), _keys(value + loaded, ids), -1)
-    evictable = (address != 0) & (role > LOCKED) & (uses == 0) & ~arriving
-    victims = tl.where(evictable, _keys(value * loaded * (1 / PARTS), ids), _NONE)
+    victims = _victims(value, loaded, role, (address != 0) & (uses == 0) & ~arriving, ids, PARTS)
     jobs, spares, fetched, split, split_row, going = 0, 0, 0, -1, 0, missing > 0
     while going:
         key, victim = tl.max(wanted), tl.min(victims)

@@ -58,6 +58,15 @@ class Ring:
             wave.costs.observe_staging(len(wave.experts), time.perf_counter() - started)
         return True
 
+    def send_all(self, may_stage: bool) -> None:
+        while self.send_one(may_stage):
+            pass
+
+    @property
+    def has_unstaged(self) -> bool:
+        """Whether some wave still needs the CPU's pool."""
+        return any(wave.staged and not wave.arrived for wave in self.waves)
+
     def release_first(self) -> None:
         """The stream has all the work that reads the first wave."""
         self.waves.popleft()

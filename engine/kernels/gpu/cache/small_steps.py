@@ -22,7 +22,7 @@ from engine.kernels.gpu.workspace import SPARE_SLOTS
 from engine.kernels.ops import SMALL_STEP, Gating
 
 # Enough programs to fill the link. More would only delay the mailbox's traffic.
-FETCHERS, ERRAND_RUNNERS, FETCH_WARPS = 12, 8, 8
+FETCHERS, ERRAND_RUNNERS, FETCH_WARPS = 16, 16, 8
 
 
 class SmallSteps:
