@@ -170,6 +170,25 @@ class ExpertCounts(NamedTuple):
     cpu_seconds: float = 0.0
 
 
+class Draw(NamedTuple):
+    """How to choose one token from a row of logits. Tokens that tie are kept or dropped together.
+
+    A token weighs exp((logit - best) * coldness). The filters apply in the order of these fields.
+    """
+
+    coldness: float  # infinity takes the first of the best tokens
+    depth: float  # how far below the best a logit may lie
+    top_k: int  # or 0
+    top_p: float
+    min_p: float
+    # The token is the one at which the running sum of weights passes this share of their total.
+    fraction: float = 0.0
+
+
+# In place of a token, if the best logit is not finite or any is NaN.
+NOT_FINITE = -1
+
+
 class Ops(Protocol):
     """Matrices are [outputs, inputs], with inputs a multiple of 32. Buffers are contiguous."""
 
@@ -300,3 +319,28 @@ class Ops(Protocol):
 
         Recording may run the step, on all ranks or on none.
         """
+
+
+class Replay(Protocol):
+    """A recorded step. To call it is to start and finish it."""
+
+    def __call__(self) -> None: ...
+
+    def start(self) -> None:
+        """Return once it needs nothing more of this thread. Its inputs must stay as they are."""
+
+    def finish(self) -> None: ...
+
+
+class DeviceOps(Ops, Protocol):
+    """A back end with memory of its own, which works while the host does something else."""
+
+    def row_decoder(
+        self, stored: StoredTensor, scale: float
+    ) -> Callable[[np.ndarray, Buffer], None]:
+        """Return the op that uploads some of its rows, as they are stored, and scales them."""
+
+    def sample(self, logits: Buffer, draws: Buffer, out: Buffer) -> None:
+        """A token for each row of a small step, by a Draw in float32. `out` is int32."""
+
+    def record(self, step: Callable[[], None]) -> Replay: ...

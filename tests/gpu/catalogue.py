@@ -8,6 +8,7 @@ from engine.formats import FORMATS
 from engine.kernels.gpu import (
     attention,
     dense,
+    embedding,
     experts,
     latent_attention,
     peers,
@@ -15,6 +16,7 @@ from engine.kernels.gpu import (
     routers,
     routing,
     rows,
+    sampling,
 )
 from engine.kernels.gpu.decoders import lookup_table, row_type
 from engine.kernels.gpu.launch import Alias
@@ -228,6 +230,15 @@ class Catalogue:
                 rows.copy(hidden, taken, hidden.numel()),
             ]
         )
+
+    def ends(self, tuning, w, tokens, format):
+        """The embeddings of a large step, and a draw for one token."""
+        table, array = self._matrix(format, tokens, w.hidden), self.workspace.array
+        hidden, logits = self.workspace.buffer("y", tokens, w.hidden), (1, 151936)
+        draws, drawn = array("draws", (1, 6), "float32"), array("drawn", (1,), "int32")
+        unpack = embedding.unpack(table.data, table.kind, table.codebook, 1.0, hidden)
+        draw = sampling.sample(self.workspace, array("logits", logits, "float32"), draws, drawn)
+        return Work([unpack, *draw])
 
     def _link(self):
         """Kernels that take this can only be compiled: nobody is at the other end."""

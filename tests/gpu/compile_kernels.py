@@ -19,7 +19,7 @@ CAPABILITIES = 86, 89, 120
 SHARED_BYTES = 99 * 1024
 # A product changes layout only for its results. A decoder that does so needs dozens of changes.
 MOST_LAYOUT_CHANGES = 12
-FORMATLESS = {"attention": 4096, "rows": None, "all_reduce": 3, "router": "F32"}
+FORMATLESS = {"attention": 4096, "rows": None, "all_reduce": 3, "router": "F32", "ends": "Q4_K"}
 PRODUCTS = "qkv", "gated", "experts"
 
 

@@ -10,9 +10,10 @@ import torch
 
 from engine.kernels.cpu import CpuOps
 from engine.kernels.exchange import Exchange
-from engine.kernels.gpu import attention, dense, latent_attention, waits
+from engine.kernels.gpu import attention, dense, embedding, latent_attention, sampling, waits
 from engine.kernels.gpu import rows as row_ops
 from engine.kernels.gpu.cache.hand_off import time_hand_offs
+from engine.kernels.gpu.decoders import row_type
 from engine.kernels.gpu.dense import Matrix
 from engine.kernels.gpu.driver import Driver
 from engine.kernels.gpu.experts import Mixture
@@ -119,6 +120,19 @@ class GpuOps:
         router = self.mixtures.add_router(stored, gating, bank)
         return lambda x, out: self.mixtures.route(self._trace, router, bank, x, out)
 
+    def row_decoder(
+        self, stored: StoredTensor, scale: float
+    ) -> Callable[[np.ndarray, torch.Tensor], None]:
+        kind, codebook = row_type(stored.format, stored.shape[1]), self.kit.codebook(stored.format)
+
+        def decode(source: np.ndarray, out: torch.Tensor) -> None:
+            with self._workspace.layer():
+                packed = self.buffer("gpu.packed_rows", len(out), kind.row_bytes // 4, "int32")
+                self.upload(source, packed)
+                self._trace.add(embedding.unpack(packed, kind, codebook, scale, out))
+
+        return decode
+
     def kv_pages(self, pages: int, heads: Heads | LatentHeads) -> torch.Tensor:
         if isinstance(heads, LatentHeads):
             page: tuple[int, ...] = PAGE_TOKENS, heads.latent + heads.rotated
@@ -221,6 +235,9 @@ class GpuOps:
         if len(out) == 1:
             fuse_norms(self._trace.segments)
 
+    def sample(self, logits: torch.Tensor, draws: torch.Tensor, out: torch.Tensor) -> None:
+        self._trace.add(*sampling.sample(self._workspace, logits, draws, out))
+
     def clear(self, out: torch.Tensor) -> None:
         self._trace.add(row_ops.clear(out))
 
@@ -263,7 +280,7 @@ class GpuOps:
             self._runs_while_tracing = False
         waits.run_eagerly(trace)
 
-    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+    def record(self, step: Callable[[], None]) -> waits.Replay:
         trace = self.trace(step)
         waits.run_eagerly(trace)  # kernels cannot be loaded during a capture
         by_host = trace.on_any_rank(trace.needs_host or self.wait_method == "host")

@@ -4,11 +4,10 @@ The calling thread is the expert service in both.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import chain
-from typing import TypeAlias
 
 from engine.errors import EngineError
 from engine.kernels.gpu.cache.requests import Mailbox
@@ -24,7 +23,17 @@ SPIN_SECONDS = 0.5
 _PATIENCE = 0.002
 _LONGEST_PAUSE = 1023  # steps
 
-Replay: TypeAlias = Callable[[], None]
+
+@dataclass(frozen=True)
+class Replay:
+    """As in `ops.Replay`."""
+
+    start: Callable[[], None]
+    finish: Callable[[], None]
+
+    def __call__(self) -> None:
+        self.start()
+        self.finish()
 
 
 @dataclass
@@ -120,13 +129,17 @@ def _answer(stream: Stream, mailbox: Mailbox) -> None:
         )
 
 
-def _drive(trace: Trace, segments: list[Replay]) -> None:
+def _drive(trace: Trace, segments: Sequence[Callable[[], None]]) -> None:
     first, *rest = segments
     trace.prepare()
     first()
     for wait, segment in zip(trace.waits, rest, strict=True):
         wait()
         segment()
+    trace.stream.driver.idle()  # Windows would hold the work back
+
+
+def _conclude(trace: Trace) -> None:
     trace.stream.drain()
     if trace.spins.timed_out:
         raise EngineError(
@@ -140,21 +153,25 @@ def _drive(trace: Trace, segments: list[Replay]) -> None:
 def run_eagerly(trace: Trace) -> None:
     trace.stream.driver.prepare(trace.launches)
     _drive(trace, [partial(trace.stream.launch, part) for part in trace.segments])
+    _conclude(trace)
 
 
 def host_driven(trace: Trace) -> Replay:
     """A graph for each segment, launched once what it starts with is there."""
     capture = trace.stream.driver.capture
     graphs = [capture(part) if part else lambda: None for part in trace.segments]
-    return partial(_drive, trace, graphs)
+    return Replay(partial(_drive, trace, graphs), partial(_conclude, trace))
 
 
-def _spin(trace: Trace, graph: Replay) -> bool:
-    """Whether every rank came through. If not, all are left ready to run the step again."""
+def _spin(trace: Trace, graph: Callable[[], None]) -> None:
     trace.prepare()
     graph()
     if trace.mailbox:
         _serve(trace.stream, trace.mailbox, trace.requests)
+
+
+def _came_through(trace: Trace) -> bool:
+    """Whether every rank did. If not, all are left ready to run the step again."""
     trace.stream.drain()
     if not trace.on_any_rank(trace.spins.timed_out):
         if trace.peers:
@@ -181,18 +198,24 @@ def spinning(trace: Trace) -> Replay:
     # Ranks learn of the same time-outs, and so rest together.
     pause = resting = 0
 
-    def replay() -> None:
+    def start() -> None:
+        if resting:
+            fallback().start()
+        else:
+            _spin(trace, graph)
+
+    def finish() -> None:
         nonlocal pause, resting
         if resting:
             resting -= 1
-        elif _spin(trace, graph):
+            fallback().finish()
+        elif _came_through(trace):
             pause = 0
-            return
         else:
             resting, pause = pause, min(2 * pause + 1, _LONGEST_PAUSE)
-        fallback()()
+            fallback()()
 
-    return replay
+    return Replay(start, finish)
 
 
 METHODS: dict[str, Callable[[Trace], Replay]] = {"spin": spinning, "host": host_driven}
