@@ -52,7 +52,7 @@ class Model:
 
     def check_ids(self, tokens: Sequence[int]) -> None:
         size = self.decoder.vocabulary_size
-        for token in tokens:
+        for token in (min(tokens), max(tokens)) if len(tokens) else ():
             if not 0 <= token < size:
                 raise EngineError(
                     f"There is no token id {token}: this model's ids run from 0 to {size - 1}. "

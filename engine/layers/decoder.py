@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from engine.kernels.ops import Buffer, ExpertWeights, Ops
 from engine.layers.attention import Attention
 from engine.layers.base import Norm
@@ -20,13 +18,6 @@ class Rotary:
 
     frequencies: tuple[float, ...]  # radians a position, for each rotated pair
     magnitude: float = 1.0
-
-    def fill(self, positions: np.ndarray, out: np.ndarray) -> None:
-        """Write `Batch.rotation`."""
-        angles = np.multiply.outer(positions, self.frequencies)
-        pairs = len(self.frequencies)
-        out[:, :pairs] = np.cos(angles) * self.magnitude
-        out[:, pairs:] = np.sin(angles) * self.magnitude
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
 """Divides each step among the requests that are running."""
 
 from collections.abc import Sequence
+from itertools import count
 
+from engine.kernels.ops import SMALL_STEP
 from engine.placement.plan import Plan
 from engine.runtime.generation import Generation
 from engine.runtime.pacing import ALONE, HURRIED, Pacer
+from engine.runtime.step_sizes import StepSizes
 
 # After a chunk of a long prompt, replies get steps of their own for this share of its time.
 REPLY_SHARE = 0.5
@@ -16,11 +19,32 @@ class Batcher:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._pacer = Pacer(plan.step_tokens)
+        self._sizes = StepSizes()
+        self._turns = count(1)
         self._overtaken = 0
         self._reply_seconds = 0.0
 
     def divide(self, running: Sequence[Generation]) -> dict[Generation, int]:
-        """How many tokens each gets. `running` has the oldest first, and every reply gets one."""
+        """How many tokens each gets. `running` has the oldest first."""
+        shares = self._in_one_step(running)
+        if self._plan.gpu and self._sizes.choose_small(sum(shares.values())):
+            shares = _small_part(shares)
+        for each in shares:
+            each.turn = next(self._turns)
+        return shares
+
+    def note(self, shares: dict[Generation, int], seconds: float) -> None:
+        """Call it before the requests are advanced."""
+        self._sizes.note(sum(shares.values()), seconds)
+        if all(tokens == 1 for tokens in shares.values()):
+            self._reply_seconds -= seconds
+            return
+        self._pacer.note(sum(shares.values()), seconds)
+        if any(tokens < each.pending for each, tokens in shares.items()):
+            self._reply_seconds = REPLY_SHARE * seconds
+
+    def _in_one_step(self, running: Sequence[Generation]) -> dict[Generation, int]:
+        """Every reply gets one token."""
         shares = {each: 1 for each in running if each.pending == 1}
         prompts = [each for each in running if each.pending > 1]
         if not prompts:
@@ -35,15 +59,6 @@ class Batcher:
         if prompts:
             self._add_prompts(shares, self._in_order(prompts), chunk)
         return shares
-
-    def note(self, shares: dict[Generation, int], seconds: float) -> None:
-        """Call it before the requests are advanced."""
-        if all(tokens == 1 for tokens in shares.values()):
-            self._reply_seconds -= seconds
-            return
-        self._pacer.note(sum(shares.values()), seconds)
-        if any(tokens < each.pending for each, tokens in shares.items()):
-            self._reply_seconds = REPLY_SHARE * seconds
 
     def _in_order(self, prompts: list[Generation]) -> list[Generation]:
         due = prompts[0] if self._overtaken == MOST_OVERTAKEN else None
@@ -67,3 +82,13 @@ class Batcher:
                 outputs -= max(0, tokens - silent)
                 room -= tokens
                 chunk = chunk - tokens if tokens == each.pending else 0
+
+
+def _small_part(shares: dict[Generation, int]) -> dict[Generation, int]:
+    """Those that have waited longest go first."""
+    part, room = {}, SMALL_STEP
+    for each in sorted(shares, key=lambda each: each.turn):
+        if tokens := min(shares[each], room):
+            part[each] = tokens
+            room -= tokens
+    return part

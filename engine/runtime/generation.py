@@ -6,6 +6,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
+from engine.kernels.ops import NOT_FINITE
 from engine.runtime.prefix_cache import Lease
 from engine.runtime.prefix_tree import TOKEN_BYTES, pack
 from engine.runtime.requests import (
@@ -13,11 +14,12 @@ from engine.runtime.requests import (
     Event,
     Finished,
     FinishReason,
+    Logprob,
     Prefilled,
     Request,
     Sampled,
 )
-from engine.runtime.sampler import Sampler, score
+from engine.runtime.sampler import NonFiniteLogitsError, Sampler, score
 
 
 class Generation:
@@ -34,8 +36,9 @@ class Generation:
         self.cached: int | None = None  # how many tokens it first started with
         # The first position whose logits are still wanted.
         self.next_output = len(self.tokens) - 1 if request.prompt_logprobs is None else 0
+        self.turn = 0  # those that had a share in a step more lately have a higher one
         self._context = context
-        self._sampler = Sampler(request.sampling, request.prompt)
+        self.sampler = Sampler(request.sampling, request.prompt)
         self._added = time.perf_counter()
 
     @property
@@ -46,6 +49,21 @@ class Generation:
     def reusable(self) -> int:
         """How many of its first tokens may come from the cache."""
         return self.next_output if self.request.reuse_prefix else 0
+
+    @property
+    def room(self) -> int:
+        """The most tokens that its reply may yet gain."""
+        most, end = self.request.max_tokens, self._context
+        return (end if most is None else min(end, len(self.request.prompt) + most)) - len(
+            self.tokens
+        )
+
+    @property
+    def needs_logits(self) -> bool:
+        """Whether its next step takes more than a Draw."""
+        replying = self.pending == 1 and len(self.tokens) > len(self.request.prompt)
+        scored = self.constraint is not None or self.request.logprobs is not None
+        return scored or not (replying and self.sampler.is_plain)
 
     def wanted(self) -> bytes:
         reply = pack(self.tokens[len(self.request.prompt) :])
@@ -69,6 +87,16 @@ class Generation:
             return
         token = self._choose(rows[-1])
         logprob = None if request.logprobs is None else score(rows[-1], token, request.logprobs)
+        yield from self._append(token, logprob)
+
+    def accept(self, token: int) -> Iterator[Event]:
+        """Take the token that a step drew, once the lease has been advanced."""
+        if token == NOT_FINITE:
+            raise NonFiniteLogitsError
+        self.next_output += 1
+        yield from self._append(token, None)
+
+    def _append(self, token: int, logprob: Logprob | None) -> Iterator[Event]:
         self.tokens.append(token)
         yield Sampled(token, logprob, time.perf_counter() - self._added)
         if reason := self._finish_reason():
@@ -76,10 +104,10 @@ class Generation:
 
     def _choose(self, logits: np.ndarray) -> int:
         if self.constraint is None:
-            return self._sampler.sample(logits)
+            return self.sampler.sample(logits)
         constraint, allowed = self.constraint.result(), logits.copy()
         constraint.mask(allowed)
-        token = self._sampler.sample(allowed)
+        token = self.sampler.sample(allowed)
         constraint.accept(token)
         return token
 

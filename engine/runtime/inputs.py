@@ -8,6 +8,7 @@ import numpy as np
 from engine.kernels.ops import PAGE_TOKENS, Batch, Buffer, Ops
 from engine.layers.decoder import Decoder
 from engine.placement.plan import Plan
+from engine.runtime.rotations import Rotations
 from engine.runtime.step import Span
 
 
@@ -41,11 +42,12 @@ class StepShape:
 class StepInputs:
     """Filled in RAM before a step, and uploaded as part of it."""
 
-    def __init__(self, ops: Ops, decoder: Decoder, plan: Plan) -> None:
+    def __init__(self, ops: Ops, decoder: Decoder, plan: Plan, hidden_rows: int = 0) -> None:
         self._ops = ops
         self._plan = plan
-        self._rotary = decoder.rotary
-        self.hidden = ops.host_array((plan.step_tokens, decoder.hidden_size), "float32")
+        self._rotations = Rotations(decoder.rotary, min(plan.step_tokens, plan.context))
+        shape = hidden_rows or plan.step_tokens, decoder.hidden_size
+        self.hidden = ops.host_array(shape, "float32")
         rotated = 2 * len(decoder.rotary.frequencies)
         self._rotation = ops.host_array((plan.step_tokens, rotated), "float32")
         # One array, for one copy: indices, sequences and output rows, then the page table.
@@ -58,12 +60,19 @@ class StepInputs:
     def describe(self, spans: Sequence[Span], shape: StepShape) -> None:
         outputs: list[int] = []
         for number, (span, rows) in enumerate(zip(spans, shape.rows, strict=True)):
-            self._index[rows.start : rows.stop] = np.arange(span.start, span.start + len(rows))
+            stop = span.start + len(rows)
+            self._index[rows.start : rows.stop] = np.arange(span.start, stop)
+            self._rotation[rows.start : rows.stop] = self._rotations.between(span.start, stop)
             self._sequence[rows.start : rows.stop] = number
             self._page_table[number, : len(span.pages)] = span.pages
             outputs += rows[len(rows) - span.outputs :]
         self._output_rows[: shape.outputs] = outputs
-        self._rotary.fill(self._index[: shape.tokens], self._rotation[: shape.tokens])
+
+    def advance(self, sequences: int) -> None:
+        """After a step with one token of each, describe the step for their next ones."""
+        for row, index in enumerate(self._index[:sequences].tolist()):
+            self._index[row] = index + 1
+            self._rotation[row] = self._rotations.between(index + 1, index + 2)
 
     def upload(self, shape: StepShape) -> tuple[Buffer, Batch]:
         ops, tokens = self._ops, shape.tokens
@@ -71,7 +80,7 @@ class StepInputs:
         rotation = ops.buffer("rotation", tokens, self._rotation.shape[1])
         # A recorded step serves any number of sequences, up to one a token.
         used = 3 * self._column + min(tokens, self._plan.step_sequences) * self._plan.kv_pages
-        ops.upload(self.hidden[:tokens], hidden)
+        self._upload_hidden(hidden)
         ops.upload(self._rotation[:tokens], rotation)
         ops.upload(self._tables[:used], self._uploaded_tables[:used])
         index, sequence, _, page_table = self._split(self._uploaded_tables)
@@ -80,6 +89,9 @@ class StepInputs:
 
     def output_rows(self, shape: StepShape) -> Buffer:
         return self._split(self._uploaded_tables)[2][: shape.outputs]
+
+    def _upload_hidden(self, out: Buffer) -> None:
+        self._ops.upload(self.hidden[: len(out)], out)
 
     def _split(self, tables: Buffer) -> tuple[Buffer, Buffer, Buffer, Buffer]:
         n = self._column

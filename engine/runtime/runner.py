@@ -2,22 +2,24 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import NoReturn
 
 import numpy as np
 
 from engine.kernels.cpu import CpuOps
 from engine.kernels.exchange import Exchange
-from engine.kernels.ops import SMALL_STEP, ExpertCounts, Ops
+from engine.kernels.ops import SMALL_STEP, DeviceOps, ExpertCounts, Ops
 from engine.layers.base import Allotment
 from engine.layers.decoder import Decoder
 from engine.layers.deferral import self_contained
 from engine.placement.plan import Plan
 from engine.placement.team import Team
-from engine.runtime.inputs import StepShape
+from engine.runtime.inputs import StepInputs, StepShape
 from engine.runtime.relay import FINISHED, HANDED_ON, PageMove, Relay, TeamMemory
 from engine.runtime.stages import FinalStage, MiddleStage
 from engine.runtime.step import Span
+from engine.runtime.whole_stage import WholeStage
 
 
 class ModelRunner:
@@ -47,20 +49,23 @@ class ModelRunner:
             copy_to_large_pages=plan.copy_to_large_pages,
             exchange=exchange,
         )
-        self._embed = cpu.row_reader(decoder.embedding, decoder.embedding_scale)
-        ops = self._gpu_ops(cpu, exchange) if plan.gpu else cpu
-        ends_in_logits = exchange is not None or rank == team.ranks - 1
-        self._main: FinalStage | MiddleStage = (
-            FinalStage(ops, part, plan, exchange is not None)
-            if ends_in_logits
-            else MiddleStage(ops, part, plan)
-        )
+        gpu = self._gpu_ops(cpu, exchange) if plan.gpu else None
+        ops: Ops = gpu or cpu
+        self.replies: WholeStage | None = None
+        self._main: FinalStage | MiddleStage
+        if gpu and plan.gpu and not (plan.gpu.first_block or self._relay):
+            self._main = self.replies = WholeStage(gpu, cpu, part, plan, self._claim_kv)
+        elif exchange or rank == team.ranks - 1:
+            self._main = FinalStage(ops, StepInputs(ops, part, plan), part, plan, bool(exchange))
+        else:
+            self._main = MiddleStage(ops, part, plan)
         self._vocabulary = slice(
             part.head.first_token, part.head.first_token + part.vocabulary_size
         )
         # Under tensor parallelism, rank 0's CPU runs the leading blocks for all.
         leads = plan.gpu and plan.gpu.first_block and not (exchange and rank)
         self._leading = MiddleStage(cpu, part, plan) if leads else None
+        self._embed = self.replies.inputs.embed if self.replies else self._embedder(cpu, decoder)
         self._load(part, on_progress or (lambda _: None))
         self._stages = [stage for stage in (self._leading, self._main) if stage]
         own_bytes = sum(len(stage.staged) for stage in self._stages)
@@ -72,8 +77,8 @@ class ModelRunner:
 
     def step(self, spans: Sequence[Span]) -> np.ndarray:
         shape = StepShape.of(spans, self._plan)
-        tokens = np.array([token for span in spans for token in span.tokens], np.int32)
-        self._embed(tokens, (self._leading or self._main).inputs.hidden[: shape.tokens])
+        tokens = chain.from_iterable(span.tokens for span in spans)
+        self._embed(np.fromiter(tokens, np.int32, shape.tokens))
         with self._leading_team(list(spans)):
             self._run(spans, shape)
         return (self._relay.logits if self._relay else self._main.result)[: shape.outputs]
@@ -161,7 +166,12 @@ class ModelRunner:
             relay.hidden[:tokens] = main.result[:tokens]
             relay.announce(HANDED_ON)
 
-    def _gpu_ops(self, cpu: CpuOps, exchange: Exchange | None) -> Ops:
+    def _embedder(self, cpu: CpuOps, decoder: Decoder) -> Callable[[np.ndarray], None]:
+        read = cpu.row_reader(decoder.embedding, decoder.embedding_scale)
+        hidden = (self._leading or self._main).inputs.hidden
+        return lambda tokens: read(tokens, hidden[: len(tokens)])
+
+    def _gpu_ops(self, cpu: CpuOps, exchange: Exchange | None) -> DeviceOps:
         from engine.kernels.gpu import GpuOps
 
         plan = self._plan

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from engine.errors import EngineError
+from engine.kernels.ops import Draw
 from engine.runtime.requests import Logprob, Sampling
 
 _CHUNKS = 2048
-# Tokens whose probabilities cannot add up to this are left out.
-_NEGLIGIBLE = 1e-7
+# Tokens that weigh less are left out: a whole vocabulary of them stays below float32's precision.
+_NEGLIGIBLE = 1e-7 / 2**18
 # Below this, temperature is zero as far as float32 can tell.
 _COLDEST = 1e-5
 
@@ -31,13 +32,22 @@ class Sampler:
     """One sequence's sampler: it remembers the tokens that it gave."""
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
-        self._sampling = sampling
+        self._filters = _filters(sampling)
         self._random = np.random.default_rng(sampling.seed)
         penalties = (sampling.repetition_penalty, sampling.presence_penalty)
         neutral = penalties == (1, 0) and sampling.frequency_penalty == 0
         self._penalties = None if neutral else _Penalties(sampling, prompt)
         self._biased = np.array([token for token, _ in sampling.logit_bias], np.intp)
         self._biases = np.array([amount for _, amount in sampling.logit_bias], np.float32)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a Draw says all that it does."""
+        return self._penalties is None and not len(self._biased)
+
+    def draw(self) -> Draw:
+        """For the next token. A seed gives the same ones, whichever processor then applies them."""
+        return Draw(*self._filters, self._random.random())
 
     def sample(self, logits: np.ndarray) -> int:
         """`logits` is changed meanwhile, and put back."""
@@ -51,39 +61,44 @@ class Sampler:
 
     def _penalise_and_choose(self, logits: np.ndarray) -> int:
         if self._penalties is None:
-            return self._choose(logits)
+            return choose(logits, self.draw())
         seen = self._penalties.tokens
         original = logits[seen]
         logits[seen] = self._penalties.apply(original)
-        token = self._choose(logits)
+        token = choose(logits, self.draw())
         logits[seen] = original
         self._penalties.count(token)
         return token
 
-    def _choose(self, logits: np.ndarray) -> int:
-        sampling = self._sampling
-        if sampling.temperature < _COLDEST or sampling.top_k == 1:
-            token = int(logits.argmax())
-            _require_finite(logits[token])
-            return token
 
-        best, floor = _best_and_floor(logits, sampling.top_k)
-        least = _NEGLIGIBLE / len(logits)
-        if sampling.top_p == 1:  # else top-p needs the mass of what min-p drops
-            least = max(least, sampling.min_p)
-        floor = max(floor, best + sampling.temperature * math.log(least))
-        tokens, values = _at_least(logits, floor)
+def _filters(sampling: Sampling) -> tuple[float, float, int, float, float]:
+    """A Draw, but for its fraction."""
+    if sampling.temperature < _COLDEST or sampling.top_k == 1:
+        return math.inf, 0.0, 0, 1.0, 0.0
+    # Top-p needs the mass of what min-p drops.
+    least = max(_NEGLIGIBLE, sampling.min_p) if sampling.top_p == 1 else _NEGLIGIBLE
+    depth, top_k = -sampling.temperature * math.log(least), min(sampling.top_k, 2**24)
+    return 1 / sampling.temperature, depth, top_k, sampling.top_p, sampling.min_p
 
-        weights = _weights(values, best, sampling.temperature)
-        if 0 < sampling.top_k < len(values):
-            weights *= values >= _kth_largest(values, sampling.top_k)
-        if sampling.top_p < 1:
-            nucleus = _nucleus(weights, sampling.top_p)
-            tokens, weights = nucleus if tokens is None else tokens[nucleus], weights[nucleus]
-        if sampling.min_p:
-            weights *= weights >= sampling.min_p
-        chosen = _draw(weights, self._random.random())
-        return chosen if tokens is None else int(tokens[chosen])
+
+def choose(logits: np.ndarray, draw: Draw) -> int:
+    if draw.coldness == math.inf:
+        token = int(logits.argmax())
+        _require_finite(logits[token])
+        return token
+
+    best, floor = _best_and_floor(logits, draw.top_k)
+    tokens, values = _at_least(logits, max(floor, best - draw.depth))
+    weights = _weights(values, best, draw.coldness)
+    if 0 < draw.top_k < len(values):
+        weights *= values >= _kth_largest(values, draw.top_k)
+    if draw.top_p < 1:
+        nucleus = _nucleus(weights, draw.top_p)
+        tokens, weights = nucleus if tokens is None else tokens[nucleus], weights[nucleus]
+    if draw.min_p:
+        weights *= weights >= draw.min_p
+    chosen = _pick(weights, draw.fraction)
+    return chosen if tokens is None else int(tokens[chosen])
 
 
 def score(logits: np.ndarray, token: int, alternatives: int) -> Logprob:
@@ -162,10 +177,10 @@ def _at_least(values: np.ndarray, floor: float) -> tuple[np.ndarray | None, np.n
     return indices, values[indices]
 
 
-def _weights(logits: np.ndarray, best: float, temperature: float) -> np.ndarray:
+def _weights(logits: np.ndarray, best: float, coldness: float) -> np.ndarray:
     """Probabilities, scaled so that the largest is 1."""
     weights: np.ndarray = logits - best
-    weights *= 1 / temperature
+    weights *= coldness
     np.exp(weights, out=weights)
     return weights
 
@@ -184,7 +199,7 @@ def _nucleus(weights: np.ndarray, top_p: float) -> np.ndarray:
     return indices.compress(head >= ranked[last])
 
 
-def _draw(weights: np.ndarray, fraction: float) -> int:
+def _pick(weights: np.ndarray, fraction: float) -> int:
     """The index at which the running sum passes `fraction` of the total."""
     if len(weights) <= _CHUNKS:
         return _locate(weights, fraction)[0]

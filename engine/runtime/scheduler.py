@@ -1,14 +1,12 @@
 """Runs many requests through one model, a ragged step at a time."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import replace
 
-import numpy as np
-
 from engine.errors import EngineError
-from engine.kernels.ops import PAGE_TOKENS
+from engine.kernels.ops import PAGE_TOKENS, SMALL_STEP
 from engine.placement.plan import Plan
 from engine.runtime.batching import Batcher
 from engine.runtime.generation import Generation
@@ -18,6 +16,7 @@ from engine.runtime.requests import Event, Finished, Prefilled, Request, Sampled
 from engine.runtime.sampler import NonFiniteLogitsError
 from engine.runtime.statistics import RateMeter, Statistics, Totals
 from engine.runtime.step import Span, StepRunner
+from engine.runtime.streak import Streak
 
 # Pages come back from RAM or disk for this long between two steps.
 RESTORE_SECONDS = 0.1
@@ -54,12 +53,15 @@ class Scheduler:
         self._full = False
         self._upkeep_seconds = 0.0
         self._events: list[tuple[int, Event]] = []
+        self._streak: Streak | None = None
+        self._timed = 0.0  # when the step under way began
+        self._experts = runner.expert_counts()  # as they were when no step was under way
         self._totals = Totals()
         self._prompt_rate, self._reply_rate = RateMeter(), RateMeter()
 
     @property
     def busy(self) -> bool:
-        return bool(self._running or self._waiting)
+        return bool(self._running or self._waiting or self._events)
 
     def add(self, key: int, request: Request) -> None:
         request.check_fits(self._plan.context)
@@ -72,11 +74,15 @@ class Scheduler:
 
     def cancel(self, key: int) -> None:
         """Nothing more is reported for the request. It may have finished already."""
+        self._end_streak()
+        self._events = [event for event in self._events if event[0] != key]
         for each in (*self._running, *self._waiting):
             if each.key == key:
                 self._remove(each)
 
     def cancel_all(self) -> None:
+        self._end_streak()
+        self._events = []
         for each in (*self._running, *self._waiting):
             self._remove(each)
 
@@ -84,22 +90,19 @@ class Scheduler:
         """Call it while `busy`. It returns what happened, with each request's key.
 
         If requests have just started, it returns with that news before it runs the model.
+        It may also return while a GPU is ending a step, so that the caller's work costs nothing.
         """
-        self._grow_running()
-        self._admit()
-        self._restore()
-        ready = [each for each in self._running if each.lease.wanted is None]
-        if ready and not self._events:
-            self._run(self._batcher.divide(ready))
-        elif not self._running:
-            compiling = [each.constraint for each in self._waiting if each.constraint]
-            wait(compiling, RESTORE_SECONDS, FIRST_COMPLETED)
+        if self._streak:
+            alone = len(self._streak.replies) == len(self._running)
+            self._take_tokens(self._streak, go_on=alone and not self._may_admit)
+        else:
+            self._schedule()
         events, self._events = self._events, []
         return events
 
     def statistics(self) -> Statistics:
         reading = any(each.lease.length < len(each.request.prompt) for each in self._running)
-        experts = self._runner.expert_counts()
+        experts = self._experts if self._streak else self._runner.expert_counts()
         return Statistics(
             running=len(self._running),
             waiting=len(self._waiting),
@@ -117,6 +120,17 @@ class Scheduler:
 
     # Who runs
 
+    def _schedule(self) -> None:
+        self._grow_running()
+        self._admit()
+        self._restore()
+        ready = [each for each in self._running if each.lease.wanted is None]
+        if ready and not self._events:
+            self._run(self._batcher.divide(ready))
+        elif not self._running:
+            compiling = [each.constraint for each in self._waiting if each.constraint]
+            wait(compiling, RESTORE_SECONDS, FIRST_COMPLETED)
+
     def _grow_running(self) -> None:
         # Preemption pops from the end of the list, which this loop then does not reach.
         for each in self._running:
@@ -129,8 +143,12 @@ class Scheduler:
                 if youngest is each:
                     return
 
+    @property
+    def _may_admit(self) -> bool:
+        return bool(self._waiting) and not self._full and len(self._running) < self._most_running
+
     def _admit(self) -> None:
-        if self._full or not self._waiting or len(self._running) == self._most_running:
+        if not self._may_admit:
             return
         coming = [prefix for each in self._running if (prefix := _up_to_next_page(each))]
         for each in list(self._waiting):
@@ -191,30 +209,54 @@ class Scheduler:
             self.cache.provide(each.lease, stop)
             outputs = max(0, stop - each.next_output)
             spans.append(Span(each.tokens[start:stop], start, each.lease.pages, outputs))
-        provided = self._clock()
+        self._upkeep_seconds, self._timed = min(self._upkeep_seconds, 0), self._clock()
+        replies = self._runner.replies if len(shares) <= SMALL_STEP else None
+        if replies and not any(each.needs_logits for each in shares):
+            self._streak = Streak(replies, list(shares), spans)
+            return
         logits = self._runner.step(spans)
-        seconds = self._clock() - provided
-        self._batcher.note(shares, seconds)
-        self._upkeep_seconds = min(self._upkeep_seconds, 0) + UPKEEP_SHARE * seconds
+        self._note_step(shares, self._clock())
 
         row = read = 0
+        generated = self._totals.generated_tokens
         for each, span in zip(shares, spans, strict=True):
             read += len(span.tokens) if span.start < len(each.request.prompt) else 0
             self.cache.advance(each.lease, each.tokens, span.start + len(span.tokens))
-            self._deliver(each, logits[row : row + span.outputs])
+            self._deliver(each, each.advance(logits[row : row + span.outputs]))
             row += span.outputs
 
-        generated = sum(isinstance(event, Sampled) for _, event in self._events)
-        self._totals.generated_tokens += generated
         seconds = self._clock() - began
         if read:
             self._prompt_rate.note(seconds, read)
-        self._reply_rate.note(seconds, generated)
+        self._reply_rate.note(seconds, self._totals.generated_tokens - generated)
 
-    def _deliver(self, each: Generation, rows: np.ndarray) -> None:
+    def _take_tokens(self, streak: Streak, go_on: bool) -> None:
+        tokens, finished = streak.finish(), self._clock()
+        if not (go_on and streak.go_on(tokens)):
+            self._streak = None
+        seconds = self._note_step(dict.fromkeys(streak.replies, 1), finished)
+        self._reply_rate.note(seconds, len(tokens))
+        if not self._streak:
+            self._experts = self._runner.expert_counts()
+        for each, token in zip(streak.replies, tokens, strict=True):
+            self.cache.advance(each.lease, each.tokens, len(each.tokens))
+            self._deliver(each, each.accept(token))
+
+    def _end_streak(self) -> None:
+        if self._streak:
+            self._take_tokens(self._streak, go_on=False)
+
+    def _note_step(self, shares: dict[Generation, int], finished: float) -> float:
+        seconds, self._timed = finished - self._timed, finished
+        self._batcher.note(shares, seconds)
+        self._upkeep_seconds += UPKEEP_SHARE * seconds
+        return seconds
+
+    def _deliver(self, each: Generation, events: Iterable[Event]) -> None:
         try:
-            for event in each.advance(rows):
+            for event in events:
                 self._events.append((each.key, event))
+                self._totals.generated_tokens += isinstance(event, Sampled)
                 if isinstance(event, Finished):
                     self._remove(each)
         except EngineError as error:

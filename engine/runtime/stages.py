@@ -16,9 +16,9 @@ from engine.runtime.inputs import StepInputs, StepShape
 class Stage(ABC):
     """With `sharded`, other ranks run the rest of each layer at the same time."""
 
-    def __init__(self, ops: Ops, decoder: Decoder, plan: Plan, sharded: bool = False) -> None:
+    def __init__(self, ops: Ops, inputs: StepInputs, sharded: bool = False) -> None:
         self.ops = ops
-        self.inputs = StepInputs(ops, decoder, plan)
+        self.inputs = inputs
         self.layers: list[Apply] = []
         self.kv: list[KvPages] = []  # of each layer that has any, with a row for each page
         self._sharded = sharded
@@ -55,11 +55,14 @@ class Stage(ABC):
     def run(self, shape: StepShape) -> None:
         if shape.tokens > SMALL_STEP:
             self.ops.run(partial(self._forward, shape))
-            return
+        else:
+            self._replay_for(shape)()
+
+    def _replay_for(self, shape: StepShape) -> Callable[[], None]:
         key = shape.tokens, shape.outputs
         if key not in self._recorded:
             self._recorded[key] = self.ops.record(partial(self._forward, shape))
-        self._recorded[key]()
+        return self._recorded[key]
 
     def _apply(self, layers: list[Apply], hidden: Buffer, batch: Batch) -> None:
         for layer in layers:
@@ -76,7 +79,7 @@ class MiddleStage(Stage):
     """Its result is hidden states."""
 
     def __init__(self, ops: Ops, decoder: Decoder, plan: Plan) -> None:
-        super().__init__(ops, decoder, plan)
+        super().__init__(ops, StepInputs(ops, decoder, plan))
         self.result = ops.host_array((plan.step_tokens, decoder.hidden_size), "float32")
 
     def _forward(self, shape: StepShape) -> None:
@@ -88,8 +91,10 @@ class MiddleStage(Stage):
 class FinalStage(Stage):
     """Its result is the logits of this rank's part of the vocabulary."""
 
-    def __init__(self, ops: Ops, decoder: Decoder, plan: Plan, sharded: bool) -> None:
-        super().__init__(ops, decoder, plan, sharded)
+    def __init__(
+        self, ops: Ops, inputs: StepInputs, decoder: Decoder, plan: Plan, sharded: bool
+    ) -> None:
+        super().__init__(ops, inputs, sharded)
         self._head = decoder.head.load(ops) if decoder.vocabulary_size else None
         shape = plan.step_outputs, decoder.vocabulary_size
         self._logits: Buffer = ops.allocate(shape, "float32") if self._head else None
@@ -108,4 +113,7 @@ class FinalStage(Stage):
         self._apply(self.layers[-1:], hidden, batch)
         if self._head:
             self._head(hidden, self._logits[: shape.outputs])
-            self.ops.download(self._logits[: shape.outputs], self.result[: shape.outputs])
+            self._deliver(shape)
+
+    def _deliver(self, shape: StepShape) -> None:
+        self.ops.download(self._logits[: shape.outputs], self.result[: shape.outputs])

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from engine.kernels.ops import ExpertCounts
+from engine.kernels.ops import Draw, ExpertCounts
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,22 @@ class Span:
     outputs: int  # logits are wanted for this many of the last tokens
 
 
+class ReplySteps(Protocol):
+    """Small steps with one token of each sequence, in which the device draws the next ones.
+
+    From a start to its `finish`, nothing else may be asked of the runner.
+    """
+
+    def start(self, spans: Sequence[Span], draws: Sequence[Draw]) -> None:
+        """Return once the device needs nothing more of this thread."""
+
+    def finish(self) -> list[int]:
+        """Return the tokens."""
+
+    def go_on(self, draws: Sequence[Draw]) -> None:
+        """Start a step on the tokens just drawn. They must fall in the pages that it has."""
+
+
 class StepRunner(Protocol):
     """A page stands for its rows in every layer, on every rank."""
 
@@ -30,6 +46,10 @@ class StepRunner(Protocol):
     kv_extent: int
     # Whether the pages past the extent are put to other use, so that a low extent pays.
     lends_pages: bool
+
+    @property
+    def replies(self) -> ReplySteps | None:
+        """None where only the host samples."""
 
     def step(self, spans: Sequence[Span]) -> np.ndarray:
         """Return float32 logits, a row for each output, valid until the next step."""

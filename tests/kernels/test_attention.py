@@ -7,6 +7,7 @@ from engine.formats import FORMATS
 from engine.kernels import reference
 from engine.kernels.ops import PAGE_TOKENS, Batch, Heads, LatentHeads
 from engine.layers.decoder import Rotary
+from engine.runtime.rotations import Rotations
 
 EPS = 1e-6
 
@@ -28,8 +29,7 @@ class Sequences:
             tokens = sum(counts)
             which = np.repeat(np.int32([0, 1]), counts)
             index = np.int32([i for s in (0, 1) for i in range(done[s], done[s] + counts[s])])
-            rotation = np.empty((tokens, 2 * len(self.rotary.frequencies)), np.float32)
-            self.rotary.fill(index, rotation)
+            rotation = Rotations(self.rotary, 0).between(0, self.length)[index]
             spans = [rows for rows in (range(counts[0]), range(counts[0], tokens)) if rows]
             lengths = [int(index[rows[-1]]) + 1 for rows in spans]
             batch = Batch(put(index), put(which), self.page_table, put(rotation), spans, lengths)

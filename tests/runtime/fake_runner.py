@@ -1,13 +1,16 @@
 """A model whose logits depend on every token that its pages hold."""
 
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from engine.formats import FORMATS
-from engine.kernels.ops import PAGE_TOKENS
+from engine.kernels.ops import NOT_FINITE, PAGE_TOKENS
 from engine.layers.decoder import Decoder, Head
+from engine.runtime.sampler import choose
+from engine.runtime.step import Span
 from engine.weights import StoredTensor
 
 VOCABULARY = 16
@@ -20,12 +23,48 @@ def logits_after(tokens):
     return (np.sin(np.arange(1, VOCABULARY + 1) * (seed % 100_003)) * 2).astype(np.float32)
 
 
+class FakeReplies:
+    """A step runs only when it is finished, so that a change to its pages meanwhile shows."""
+
+    def __init__(self, runner):
+        self._runner = runner
+        self.under_way, self.starts = None, 0
+
+    def start(self, spans, draws):
+        self.starts += 1
+        self._begin([replace(span, pages=list(span.pages)) for span in spans], draws)
+
+    def finish(self):
+        (spans, draws), self.under_way = self.under_way, None
+        rows = self._runner.step(spans)
+        tokens = [
+            choose(row, draw) if np.isfinite(row.max()) else NOT_FINITE
+            for row, draw in zip(rows, draws, strict=True)
+        ]
+        self._next = [
+            Span([token], span.start + 1, span.pages, 1)
+            for span, token in zip(spans, tokens, strict=True)
+        ]
+        return tokens
+
+    def go_on(self, draws):
+        self._begin(self._next, draws)
+
+    def _begin(self, spans, draws):
+        assert not self.under_way
+        assert all(len(span.tokens) == span.outputs == 1 for span in spans)
+        self.under_way = spans, draws
+
+
 class FakeRunner:
     """Its clock moves by `cost(tokens)` a step, and by `move_seconds` for a page."""
 
     page_bytes = 4 * PAGE_TOKENS
 
-    def __init__(self, plan, lends_pages=False, cost=lambda tokens: 1e-3, move_seconds=1e-5):
+    def __init__(
+        self, plan, lends_pages=False, cost=lambda tokens: 1e-3, move_seconds=1e-5, samples=False
+    ):
+        self.replies = FakeReplies(self) if samples else None
         self.plan, self.lends_pages = plan, lends_pages
         self.cost, self.move_seconds = cost, move_seconds
         self.kv_extent = plan.kv_pages
@@ -59,9 +98,10 @@ class FakeRunner:
         self.kv[: self.kv_extent][page] = contents.view(np.int32)
 
     def expert_counts(self):
-        return None
+        self._enter(0)
 
     def _enter(self, seconds):
+        assert not (self.replies and self.replies.under_way)
         self.now += seconds
         if self.lends_pages:
             self.kv[self.kv_extent :] = -2

@@ -24,6 +24,7 @@ arrivals = st.fixed_dictionaries(
         "max_tokens": st.sampled_from([0, 1, 5, 70, None]),
         "end_tokens": st.sampled_from([frozenset(), frozenset(), frozenset({3})]),
         "prompt_logprobs": st.sampled_from([None, None, None, 2]),
+        "penalty": st.sampled_from([0, 0, 0.1]),
         "steps": st.sampled_from([0, 0, 1, 3, 40, 999]),
         "cancel": st.none() | st.integers(0, 9),
     }
@@ -41,7 +42,11 @@ arrivals = st.fixed_dictionaries(
         {"ram_pages": st.sampled_from([0, 1, 4, 99]), "kv_tokens": st.sampled_from([0, 640])}
     ),
     st.fixed_dictionaries(
-        {"lends_pages": st.booleans(), "move_seconds": st.sampled_from([1e-5, 0.2])}
+        {
+            "lends_pages": st.booleans(),
+            "move_seconds": st.sampled_from([1e-5, 0.2]),
+            "samples": st.booleans(),
+        }
     ),
     st.sampled_from([0, 0, 50_000, 1 << 30]),
 )
@@ -64,7 +69,8 @@ def check_traffic(harness, traffic, context):
         start = harness.requests[earlier].prompt + harness.reply(earlier) if key else ()
         prompt = (start[: arrival["kept"]] + text(key, arrival["new"]))[: context - 1] or (1,)
         options = {name: arrival[name] for name in ("max_tokens", "end_tokens", "prompt_logprobs")}
-        harness.add(Request(prompt, Sampling(seed=key, frequency_penalty=0.1), **options))
+        sampling = Sampling(seed=key, frequency_penalty=arrival["penalty"])
+        harness.add(Request(prompt, sampling, **options))
         harness.turn()
         harness.run(arrival["steps"])
         if arrival["cancel"] is not None:
