@@ -1,7 +1,7 @@
 """Compare Windlass's logits with llama.cpp's on a file from make_model.py, and follow its walk.
 
-    make_model.py r1-iq1 r1.gguf --layers 3 --experts 16
-    agreement.py r1.gguf [--gpu-experts N]
+    python benchmarks/make_model.py r1-iq1 r1.gguf --layers 3 --experts 16
+    python -m benchmarks.agreement r1.gguf [--gpu-experts N]
 
 llama.cpp runs on the CPU. Most of such a model's logits come from the embedding, so a control
 shows how large a fault in attention would look: it is Windlass on the CPU, ignoring positions.
@@ -13,8 +13,9 @@ from itertools import pairwise
 
 import llama_cpp as ll
 import numpy as np
-import peer
 
+from benchmarks import peer_context as peer
+from benchmarks.peer_cases import Case
 from engine.checkpoint import open_checkpoint
 from engine.layers.decoder import Decoder, Rotary
 from engine.models import build_decoder
@@ -41,7 +42,10 @@ def windlass(decoder: Decoder, threads: int, gpu_experts: int | None) -> np.ndar
 
 def llama_cpp(path: str, threads: int) -> np.ndarray:
     ll.llama_log_set(peer.quiet, None)
-    with peer.load(path, gpu=False, repack=False) as model, peer.Context(model, threads) as context:
+    with (
+        peer.load(path, gpu=False, repack=False) as model,
+        peer.Context(model, Case(0, threads, ())) as context,
+    ):
         return np.vstack([context.logits(ids).copy() for ids in SPANS])
 
 

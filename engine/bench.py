@@ -2,63 +2,95 @@
 
 import argparse
 import json
+import statistics
 import time
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from engine.errors import EngineError
+from engine.measurement.workloads import (
+    TURN_TOKENS,
+    USUAL,
+    WORKLOADS,
+    Trial,
+    context_for,
+    plan_trials,
+)
 from engine.settings import MODEL_HELP, add_loading_flags, read_loading_flags
 from engine.terminal.entry import Parser, run
 from engine.terminal.status import Status
 
 if TYPE_CHECKING:
     from engine.api.engine import Engine
+    from engine.measurement.profile import Decoding, Profile
+    from engine.placement.layout import Layout
 
-CONTEXT = 16384
-WORKLOADS = ("decode", "prefill512", "prefill8k")
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One greedy request. Its prefill gives the first token, and each decode step another."""
-
-    name: str
-    prompt: range
-    decode_steps: int = 0
+# The workload that a trial's decode steps are.
+_DECODES = {"prefill512": "decode", "prefill32k": "decode32k"}
 
 
-def plan_trials(workloads: list[str]) -> list[Trial]:
-    decode_steps = 512 if "decode" in workloads else 0
-    trials = [Trial("warm-up", range(12000, 12512), decode_steps // 2)]
-    if {"decode", "prefill512"} & set(workloads):
-        trials.append(Trial("prefill512", range(512), decode_steps))
-    if "prefill8k" in workloads:
-        trials.append(Trial("prefill8k", range(2000, 10192)))
-    return trials
+class Results:
+    def __init__(self) -> None:
+        self.rates: dict[str, list[float]] = defaultdict(list)  # tokens a second, by workload
+        self.decodings: dict[str, Decoding] = {}
+        self.requests: list[dict[str, Any]] = []
+
+    def measure(self, engine: "Engine", trial: Trial) -> None:
+        from engine.measurement.profile import Decoding
+
+        ids, counts = trial.ids, engine.statistics().experts
+        prompt = [token % engine.vocabulary_size for token in ids]
+        started = time.perf_counter()
+        stream = engine.generate(
+            prompt,
+            max_tokens=trial.decode_steps + 1,
+            temperature=0,
+            repetition_penalty=1,
+            presence_penalty=0,
+            frequency_penalty=0,
+            ignore_end=True,
+            reuse_prefix=trial.reuses,
+        )
+        stream.read()
+        usage = stream.usage
+        # The two shares add up to all that the caller waited.
+        seconds = time.perf_counter() - started - usage.reply_seconds
+        self.rates[trial.name].append(
+            (TURN_TOKENS if trial.name == "turn30" else len(ids)) / seconds
+        )
+        if usage.reply_rate and (name := _DECODES.get(trial.name)):
+            self.rates[name].append(usage.reply_rate)
+            steps, after = trial.decode_steps, engine.statistics().experts
+            context = len(ids) + steps // 2
+            self.decodings[name] = Decoding(steps, usage.reply_rate, context, counts, after)
+        self.requests.append({"name": trial.name, "last_prompt_id": ids[-1], "ids": stream.tokens})
+
+    def profiles(self, layout: "Layout", on_status: Callable[[str], None]) -> dict[str, "Profile"]:
+        """Once the engine is closed, since the bandwidths may have to be measured."""
+        from engine.measurement.calibration import Calibration
+        from engine.measurement.profile import profile_of
+        from engine.placement.probe import probe_machine
+
+        speeds = Calibration(probe_machine(with_gpus=bool(layout.cards)), on_status).of_rank(
+            layout, 0
+        )
+        return {name: profile_of(each, layout, speeds) for name, each in self.decodings.items()}
 
 
-def measure(engine: "Engine", trial: Trial) -> tuple[dict[str, float], list[int]]:
-    """Return tokens per second by workload, and the generated ids."""
-    prompt = [token % engine.vocabulary_size for token in trial.prompt]
-    started = time.perf_counter()
-    stream = engine.generate(
-        prompt,
-        max_tokens=trial.decode_steps + 1,
-        temperature=0,
-        repetition_penalty=1,
-        presence_penalty=0,
-        frequency_penalty=0,
-        ignore_end=True,
-        reuse_prefix=False,
-    )
-    stream.read()
-    usage = stream.usage
-    # The two shares add up to all that the caller waited.
-    rates = {trial.name: len(prompt) / (time.perf_counter() - started - usage.reply_seconds)}
-    if usage.reply_rate:
-        rates["decode"] = usage.reply_rate
-    return rates, stream.tokens
+def show(rates: dict[str, float], profiles: dict[str, "Profile"], as_json: bool) -> None:
+    if as_json:
+        row: dict[str, Any] = {name: round(rate, 2) for name, rate in rates.items()}
+        if profiles:
+            row["profile"] = {name: asdict(each) for name, each in profiles.items()}
+        print(json.dumps(row))
+        return
+    for name, rate in rates.items():
+        print(f"{name:<12}{rate:>12,.1f} tokens/s")
+        for line in profiles[name].lines() if name in profiles else ():
+            print(f"    {line}")
 
 
 def parse_workloads(text: str) -> list[str]:
@@ -74,15 +106,20 @@ def make_parser() -> Parser:
     parser.add_argument(
         "--workloads",
         type=parse_workloads,
-        default=list(WORKLOADS),
+        default=list(USUAL),
         metavar="LIST",
-        help=f"default: {','.join(WORKLOADS)}",
+        help=f"of {','.join(WORKLOADS)}; default: {','.join(USUAL)}",
+    )
+    parser.add_argument(
+        "--profile",
+        action="store_true",
+        help="show where a decoded token's time goes, and this machine's ceiling",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
         "--ids", type=Path, metavar="FILE", help="write each request's generated ids, as JSON"
     )
-    add_loading_flags(parser, f"{MODEL_HELP}; its context is {CONTEXT:,} unless given")
+    add_loading_flags(parser, f"{MODEL_HELP}; its context is {context_for(USUAL):,} unless given")
     return parser
 
 
@@ -94,17 +131,18 @@ def main() -> None:
         parser.error("the following arguments are required: MODEL")
     if flags.ids and not flags.ids.parent.is_dir():
         raise EngineError(f"Cannot write {flags.ids}: its folder does not exist.")
+    if flags.profile and set(flags.workloads).isdisjoint(_DECODES.values()):
+        parser.error(f"--profile needs the workload {' or '.join(_DECODES.values())}")
     trials = plan_trials(flags.workloads)
 
     from engine.api.engine import Engine
 
-    rates: dict[str, float] = {}
-    requests = []
+    results = Results()
     with (
         Status() as status,
         Engine(
             model,
-            replace(settings, preferred_context=CONTEXT),
+            replace(settings, preferred_context=context_for(flags.workloads)),
             preload=False,
             on_status=status.note,
             on_progress=status.progress,
@@ -118,18 +156,14 @@ def main() -> None:
             )
         engine.load()
         for trial in trials:
-            measured, ids = measure(engine, trial)
-            if trial is not trials[0]:
-                rates |= measured
-            requests.append({"name": trial.name, "last_prompt_id": trial.prompt[-1], "ids": ids})
+            results.measure(engine, trial)
+        engine.close()
+        profiles = results.profiles(engine.placement.layout, status.note) if flags.profile else {}
 
-    if flags.json:
-        print(json.dumps({name: round(rates[name], 2) for name in flags.workloads}))
-    else:
-        for name in flags.workloads:
-            print(f"{name:<12}{rates[name]:>12,.1f} tokens/s")
+    rates = {name: statistics.median(results.rates[name]) for name in flags.workloads}
+    show(rates, profiles, flags.json)
     if flags.ids:
-        flags.ids.write_text(json.dumps({"version": 1, "requests": requests}), "utf-8")
+        flags.ids.write_text(json.dumps({"version": 1, "requests": results.requests}), "utf-8")
 
 
 if __name__ == "__main__":

@@ -165,7 +165,7 @@ class Engine:
             self._on_status(placement.table())
         model = Assignment(
             self._model.decoder,
-            placement.team,
+            self._model.team(),
             placement.devices,
             self._cache_limits,
             self._preparer.vocabulary,

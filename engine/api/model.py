@@ -1,5 +1,6 @@
 """All that the front knows of a model. Nothing here reads the weights."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -7,8 +8,10 @@ from functools import cached_property
 from engine.api.opening import describe_layers, idle_quantisation, open_files
 from engine.checkpoint import Checkpoint
 from engine.errors import EngineError
+from engine.measurement.calibration import Calibration
 from engine.measurement.survey import survey_machine
 from engine.placement.planner import place
+from engine.placement.team import Team
 from engine.runtime.requests import Sampling
 from engine.settings import Settings
 from engine.text import ChatTemplate, load_chat_template, load_tokenizer
@@ -36,7 +39,9 @@ class Model:
         if request.tokens is None and settings.preferred_context is not None:
             context = min(settings.preferred_context, self.decoder.max_context)
             request = replace(request, context=context)
-        self.placement = place(self.decoder, request, survey_machine(request, on_status))
+        machine = survey_machine(request, on_status)
+        self.placement = place(self.decoder, request, machine)
+        self._calibration, self._calibrating = Calibration(machine, on_status), threading.Lock()
         self.sampling = _default_sampling(self._checkpoint, on_status)
         if settings.chat_template is not None:
             self.template = self._load_template(settings.chat_template)
@@ -45,6 +50,11 @@ class Model:
     def template(self) -> ChatTemplate:
         """A base model has none, and can still continue text."""
         return self._load_template(None)
+
+    def team(self) -> Team:
+        """The placement's, for loading. The first call on a machine may measure its speeds."""
+        with self._calibrating:
+            return self._calibration.calibrated(self.placement.layout)
 
     def text_tokens(self, text: str) -> list[int]:
         self.check_length(len(text))

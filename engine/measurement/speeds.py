@@ -87,8 +87,10 @@ def measure_gpu(ops: "GpuOps", folder: Path, size: int) -> Figures:
         for _ in range(_VRAM_COPIES):
             ops.take_rows(first, rows, second)
 
+    upload = ops.record(lambda: ops.upload(host, first))
     figures = {
-        "to_gpu": _rate(host.nbytes, ops.record(lambda: ops.upload(host, first))),
+        # By a kernel or by the copy engine, whichever is faster.
+        "to_gpu": max(_rate(host.nbytes, upload), ops.kit.ring.speed(first)),
         "from_gpu": _rate(host.nbytes, ops.record(lambda: ops.download(first, host))),
         # A copy both reads and writes.
         "vram": _rate(2 * _VRAM_COPIES * host.nbytes, ops.record(copy_within)),

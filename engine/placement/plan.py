@@ -15,6 +15,15 @@ class ThreadPlan:
 
 
 @dataclass(frozen=True)
+class Speeds:
+    """What is kept of this machine's calibration."""
+
+    ram: float | None = None  # bytes a second, as is the next
+    link: float | None = None
+    hand_offs: tuple[tuple[str, float], ...] = ()  # seconds, by each wait method that works
+
+
+@dataclass(frozen=True)
 class GpuPlan:
     index: int  # as the worker's CUDA counts: 0 in a process that has `Plan.environment`
     # Blocks before this one run on the CPU; the others and the head run on the GPU.
@@ -29,6 +38,7 @@ class GpuPlan:
     # Whether its resident experts stay in VRAM for good, as RAM has no room for them.
     locks_experts: bool = False
     borrows_slots: bool = False  # from idle KV pages and working memory
+    speeds: Speeds = Speeds()
 
 
 @dataclass(frozen=True)

@@ -178,7 +178,7 @@ class ModelRunner:
         assert plan.gpu is not None
         # Ranks on one card are time-sliced, so one that spins holds up the one that it waits for.
         wait = "host" if self._team.shares_a_card else None
-        return GpuOps(
+        ops = GpuOps(
             plan.gpu.index,
             cpu,
             plan.step_tokens,
@@ -187,6 +187,8 @@ class ModelRunner:
             wait=wait,
             exchange=exchange,
         )
+        ops.hand_offs = dict(plan.gpu.speeds.hand_offs)
+        return ops
 
     def _load(self, part: Decoder, on_progress: Callable[[float], None]) -> None:
         plan, team, rank = self._plan, self._team, self._rank

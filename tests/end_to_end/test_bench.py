@@ -1,7 +1,7 @@
 import json
 
 from engine import Engine, Settings
-from engine.bench import Trial, plan_trials
+from engine.measurement.workloads import Trial, plan_trials
 from tests.end_to_end.programs import CPU, run
 from tests.tiny_models import tiny_model
 
@@ -38,3 +38,12 @@ def test_a_small_model_runs_the_workloads_that_fit(tmp_path):
     refused = run("bench", model, *CPU)
     assert (refused.status, refused.out) == (1, "")
     assert "8,193" in refused.err
+    assert "needs the workload decode" in run("bench", model, "--workloads=turn30", "--profile").err
+
+
+def test_the_long_workloads_end_on_the_walk_and_each_turn_adds_30_tokens():
+    _, chat, *turns, long = plan_trials(["turn30", "decode32k"])
+    assert [len(each.ids) for each in (chat, *turns)] == list(range(8192, 8192 + 8 * 30, 30))
+    assert all(each.reuses and each.ids[:8192] == chat.ids for each in turns)
+    assert (len(long.ids), long.decode_steps) == (32000, 128)
+    assert long.ids[-1] + 129 < max(long.ids) == 16383

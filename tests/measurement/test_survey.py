@@ -5,16 +5,18 @@ import pytest
 
 from engine.diagnosis.model_checks import check_model
 from engine.errors import EngineError
-from engine.measurement import store, survey
+from engine.measurement import calibration, store, survey
 from engine.placement.machine import CardSpeed, Driver
+from engine.placement.plan import Speeds
+from engine.placement.planner import place
 from engine.placement.request import Request
 from engine.settings import Settings
-from tests.placement.described import card, machine
+from tests.placement.described import card, machine, model
 from tests.tiny_models import tiny_model
 
 TWO = machine(card(), card(12, "RTX 3060"))
 FIGURES = {
-    "GPU-RTX 4090-24": {"vram": 9e11, "spin": 8e-6, "host": 4e-5},
+    "GPU-RTX 4090-24": {"vram": 9e11, "to_gpu": 2e10, "spin": 8e-6, "host": 4e-5},
     "GPU-RTX 3060-12": {"vram": 3e11, "host": 6e-5},
     None: {"ram": 6e10},
 }
@@ -36,7 +38,7 @@ def measured(monkeypatch):
         subjects.append(jobs[0].environment.get("CUDA_VISIBLE_DEVICES"))
         return [FIGURES[subjects[-1]]]
 
-    monkeypatch.setattr(survey, "run_jobs", run_jobs)
+    monkeypatch.setattr(calibration, "run_jobs", run_jobs)
     return subjects
 
 
@@ -72,6 +74,17 @@ def test_a_test_cut_down_for_lack_of_vram_is_not_kept(measured):
     surveyed(vram_gib=1)
     surveyed()
     assert measured.count("GPU-RTX 4090-24") == 2
+
+
+def test_a_card_that_caches_experts_starts_from_what_was_measured_once(measured):
+    one = machine(card())
+    cached, whole = (place(model(), Request(vram_gib=gib), one).layout for gib in (8, 23))
+    for _ in range(2):
+        kept = calibration.Calibration(one, lambda text: None)
+        assert kept.calibrated(whole) is whole.team
+        speeds = kept.calibrated(cached).plans[0].gpu.speeds
+        assert speeds == Speeds(6e10, 2e10, (("spin", 8e-6), ("host", 4e-5)))
+    assert measured == [None, "GPU-RTX 4090-24"]
 
 
 def entry(figures):
@@ -111,7 +124,7 @@ def test_a_failed_measurement_is_reported_and_left_to_assumption(monkeypatch, pa
     def fail(*arguments):
         raise EngineError("The worker crashed.")
 
-    monkeypatch.setattr(survey, "run_jobs", fail)
+    monkeypatch.setattr(calibration, "run_jobs", fail)
     said = []
     assert survey.survey_machine(Request(), said.append, TWO) == TWO
     assert "cuda:0 is assumed, since measuring it failed. The worker crashed." in said[1]
@@ -119,8 +132,8 @@ def test_a_failed_measurement_is_reported_and_left_to_assumption(monkeypatch, pa
 
 
 def test_the_doctor_marks_the_candidates_speeds_as_predictions(measured, tmp_path):
-    model = tiny_model("granitemoe").write_gguf(tmp_path / "model.gguf")
-    *_, finding = check_model(str(model), Settings(), TWO, lambda text: None)
+    path = tiny_model("granitemoe").write_gguf(tmp_path / "model.gguf")
+    *_, finding = check_model(str(path), Settings(), TWO, lambda text: None)
     assert finding.summary.startswith("Decoding, predicted from measured")
     assert [each["split"] for each in finding.data["candidates"]] == [None, "layer", "tensor"]
     assert finding.summary.count("chosen") == 1
