@@ -143,7 +143,8 @@ class Fitting:
 
     def _fastest_on_cards(self, context: int) -> Layout | None:
         bare = self._on_cards(context) if self.cards else ()
-        filled = filter(None, (fill_cards(each, self.request) for each in bare))
+        limit = self.machine.memory.pin_limit
+        filled = filter(None, (fill_cards(each, self.request, limit) for each in bare))
         timed = [(decode_seconds(each, self.machine.memory), each) for each in filled]
         least = min((seconds for seconds, _ in timed), default=0)
         return next((each for seconds, each in timed if seconds <= least * PLAIN_MARGIN), None)

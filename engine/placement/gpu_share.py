@@ -13,7 +13,7 @@ from engine.placement.sizes import MIB
 
 # Longer steps move each expert over the link fewer times in a long prompt.
 LONG_STEPS = (8192, 4096, 2048, 1024)
-# The most pinned RAM for the hidden states that ranks exchange.
+# The most pinned RAM for the hidden states of a step, which ranks also exchange.
 EXCHANGE_BYTES = 768 * MIB
 # The driver's unit. The workspace's size allows for rounding down to it.
 VRAM_PAGE = 2 * MIB
@@ -25,7 +25,7 @@ class _Layer(NamedTuple):
     size: int  # of one
 
 
-def fill_cards(layout: Layout, request: Request) -> Layout | None:
+def fill_cards(layout: Layout, request: Request, pin_limit: int | None) -> Layout | None:
     """Keep on the cards what fits of a new layout. None if one cannot take even one block."""
     for group in layout.groups:
         if not _holds_all_experts(layout, group, request.gpu_experts):
@@ -35,7 +35,7 @@ def fill_cards(layout: Layout, request: Request) -> Layout | None:
         if first_block is None:
             return None
         layout = layout.with_gpus(group, first_block=first_block)
-    layout = _lengthen_steps(layout, request)
+    layout = _lengthen_steps(layout, request, pin_limit)
     for group in layout.groups:
         layout = _deal_experts(layout, group, request.gpu_experts)
     for rank in layout.ranks:
@@ -65,7 +65,7 @@ def _holds_all_experts(layout: Layout, group: range, limit: int | None) -> bool:
     return held == all_expert_bytes(layout.on_gpu(group[0]))
 
 
-def _lengthen_steps(layout: Layout, request: Request) -> Layout:
+def _lengthen_steps(layout: Layout, request: Request, pin_limit: int | None) -> Layout:
     """A cache has their working memory between prompts, so it loses nothing to them."""
 
     def fits(longer: Layout) -> bool:
@@ -76,7 +76,8 @@ def _lengthen_steps(layout: Layout, request: Request) -> Layout:
 
     plan, asked = layout.team.plans[0], request.step_tokens
     exchanged = 4 * layout.decoder.hidden_size * (1 + 2 * len(layout.team.shares))
-    longest = min(plan.context, asked or EXCHANGE_BYTES // exchanged)
+    pinned = EXCHANGE_BYTES if pin_limit is None else min(EXCHANGE_BYTES, pin_limit // 4)
+    longest = min(plan.context, asked or pinned // exchanged)
     lengths = [min(asked, plan.kv_pages * PAGE_TOKENS)] if asked else []
     lengths += [tokens for tokens in LONG_STEPS if tokens <= longest]
     return next(filter(fits, (layout.with_all(step_tokens=each) for each in lengths)), layout)

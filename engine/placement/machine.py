@@ -41,7 +41,7 @@ class Memory:
     commit_limit: int | None = None
     commit_available: int | None = None
     speed: float | None = None  # bytes a second that decoding reads, if measured
-    pin_limit: int | None = None  # the user's, on experts in pinned RAM
+    pin_limit: int | None = None  # the user's, on all pinned RAM
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def _limits(layout: Layout, machine: Machine, wanted: int) -> list[int]:
         spare = memory.commit_available - ram.scratch - layout.vram_budget - MARGIN_BYTES
         limits.append(converted + max(0, spare))
     if memory.pin_limit is not None:
-        limits.append(memory.pin_limit)
+        limits.append(memory.pin_limit - _mailbox_bytes(layout))
     return limits
 
 

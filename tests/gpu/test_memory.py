@@ -1,5 +1,4 @@
 import numpy as np
-import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,7 +8,7 @@ from engine.errors import EngineError
 from engine.kernels.cpu import CpuOps
 from engine.kernels.gpu import GpuOps
 from engine.kernels.gpu.memory import Arena
-from engine.kernels.gpu.pinned import CAP_VARIABLE, PinnedMemory, pinning_budget
+from engine.kernels.gpu.pinned import PinnedMemory
 from engine.kernels.gpu.staging import StagingRing
 from engine.kernels.gpu.stream import Stream
 from tests.gpu.backend import HAS_CUDA
@@ -65,17 +64,6 @@ def test_pinning_stops_at_the_budget_without_a_failed_attempt():
 def test_a_refusal_to_pin_is_explained():
     with pytest.raises(EngineError, match=r"refused to pin .* for loading weights"):
         GpuOps(0, CpuOps(1), 8, driver=WddmDouble(pinning_cap=MIB))
-
-
-def test_the_budget_is_below_half_of_ram_and_the_environment_lowers_it(monkeypatch):
-    monkeypatch.setenv(CAP_VARIABLE, "1e6")
-    assert pinning_budget() < psutil.virtual_memory().total / 2
-    monkeypatch.setenv(CAP_VARIABLE, "0.25")
-    assert pinning_budget() == 256 * MIB
-    for wrong in "lots", "0", "nan":
-        monkeypatch.setenv(CAP_VARIABLE, wrong)
-        with pytest.raises(EngineError, match=CAP_VARIABLE):
-            pinning_budget()
 
 
 def test_only_contiguous_pinned_memory_has_an_alias():

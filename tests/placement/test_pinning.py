@@ -63,7 +63,9 @@ def test_the_users_limit_only_lowers():
         described = machine(card(8))
         return replace(described, memory=replace(described.memory, pin_limit=gib * GIB))
 
-    assert [pinned(with_limit(gib))[0] for gib in (0, 3, 100)] == [0, 3 * GIB, EXPERTS]
+    none, some, every = (pinned(with_limit(gib))[0] for gib in (0, 3, 100))
+    assert (none, every) == (0, EXPERTS)
+    assert 2.5 * GIB < some < 2.9 * GIB  # the rest is for rings and a step's inputs
 
 
 def test_converted_experts_need_ram_whether_pinned_or_not():

@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import os
 
 import numpy as np
 import psutil
@@ -13,23 +12,13 @@ from engine.kernels.gpu.driver import Driver
 from engine.kernels.gpu.launch import Alias
 from engine.kernels.gpu.memory import round_up
 
-CAP_VARIABLE = "WINDLASS_PINNED_GIB"
 # Windows refuses near half of RAM, and one refusal can spoil later attempts.
 _SAFE_SHARE = 0.4
 
 
 def pinning_budget() -> int:
-    safe = psutil.virtual_memory().total * _SAFE_SHARE
-    text = os.environ.get(CAP_VARIABLE)
-    if not text:
-        return int(safe)
-    try:
-        cap = float(text)
-    except ValueError:
-        cap = math.nan
-    if not cap > 0:
-        raise EngineError(f"{CAP_VARIABLE} must be a number of GiB above 0, not {text!r}.")
-    return int(min(safe, cap * 2**30))
+    """For all but the experts, whose share is in the plan."""
+    return int(psutil.virtual_memory().total * _SAFE_SHARE)
 
 
 class PinnedMemory:
@@ -45,7 +34,7 @@ class PinnedMemory:
         if self.used + memory.nbytes > self._budget:
             raise EngineError(
                 f"Pinning {wanted} would pass the limit of {self._budget >> 20} MiB. "
-                f"Raise or unset {CAP_VARIABLE}, or run with --devices cpu."
+                "Lower --step-tokens, or run with --devices cpu."
             )
         if not self.try_pin(memory):
             raise EngineError(
