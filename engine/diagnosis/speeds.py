@@ -1,6 +1,7 @@
 """The self-test's measurements, as findings."""
 
 from engine.diagnosis.report import Finding
+from engine.kernels.gpu.wait_choice import preferred_wait
 from engine.measurement.speeds import WAIT_METHODS, Figures
 
 
@@ -11,11 +12,11 @@ def ram_finding(figures: Figures) -> Finding:
 def card_finding(figures: Figures) -> Finding:
     rates = {name: figures[name] for name in ("vram", "to_gpu", "from_gpu")}
     hand_offs = {name: figures[name] for name in WAIT_METHODS if name in figures}
-    fastest = min(hand_offs, key=hand_offs.__getitem__)
+    chosen = preferred_wait(hand_offs)
     vram, up, down = map(show_rate, rates.values())
     times = ", ".join(f"{seconds * 1e6:.0f} us by {name}" for name, seconds in hand_offs.items())
-    summary = f"VRAM {vram}; PCIe {up} to the GPU, {down} back\nhand-off {times}; {fastest} is used"
-    data = {"bytes_per_second": rates, "hand_off_seconds": hand_offs, "wait_method": fastest}
+    summary = f"VRAM {vram}; PCIe {up} to the GPU, {down} back\nhand-off {times}; {chosen} is used"
+    data = {"bytes_per_second": rates, "hand_off_seconds": hand_offs, "wait_method": chosen}
     return Finding("", summary, data)
 
 

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+from engine.kernels.gpu.wait_choice import preferred_wait
 from engine.measurement.calibration import Calibration, hand_offs
 from engine.measurement.jobs import Progress
 from engine.measurement.speeds import Figures
@@ -36,5 +37,5 @@ def survey_machine(
 def _card_speed(figures: Figures) -> CardSpeed | None:
     if not (times := hand_offs(figures)):
         return None
-    in_use = times.get(os.environ.get("WINDLASS_WAIT", ""), min(times.values()))
+    in_use = times.get(os.environ.get("WINDLASS_WAIT", ""), times[preferred_wait(times)])
     return CardSpeed(figures["vram"], in_use, times.get("host", in_use))

@@ -12,6 +12,7 @@ from engine.kernels import reference
 from engine.kernels.cpu import CpuOps
 from engine.kernels.gpu import waits
 from engine.kernels.gpu.launch import Alias
+from engine.kernels.gpu.wait_choice import preferred_wait
 from engine.kernels.ops import ExpertShare, ExpertWeights, Gating, Routing
 from tests.gpu.backend import HAS_CUDA, make_gpu_ops
 from tests.gpu.ranks import run_ranks
@@ -201,7 +202,7 @@ def test_both_methods_are_timed_at_the_start_and_the_faster_is_kept(tmp_path, mo
 
     print("seconds for a round trip:", ops.hand_offs)
     assert set(ops.hand_offs) == {"spin", "host"}
-    assert ops.hand_offs[ops.wait_method] == min(ops.hand_offs.values())
+    assert ops.wait_method == preferred_wait(ops.hand_offs)
 
 
 def test_a_method_that_loses_data_is_not_kept(tmp_path, monkeypatch):

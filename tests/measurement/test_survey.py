@@ -70,6 +70,12 @@ def test_a_forced_wait_method_sets_the_hand_off_time(measured, monkeypatch):
     assert surveyed().gpus.cards[0].speed.hand_off == 4e-5
 
 
+@pytest.mark.parametrize(("host", "used"), [(24e-6, 34e-6), (16e-6, 16e-6)])
+def test_the_host_drives_waits_only_if_it_is_twice_as_fast(measured, monkeypatch, host, used):
+    monkeypatch.setitem(FIGURES, "GPU-RTX 4090-24", {"vram": 9e11, "spin": 34e-6, "host": host})
+    assert surveyed().gpus.cards[0].speed.hand_off == used
+
+
 def test_a_test_cut_down_for_lack_of_vram_is_not_kept(measured):
     surveyed(vram_gib=1)
     surveyed()

@@ -24,6 +24,7 @@ from engine.kernels.gpu.peers import Peers
 from engine.kernels.gpu.routers import fuse_norms
 from engine.kernels.gpu.routing import route
 from engine.kernels.gpu.tiles import Tuning
+from engine.kernels.gpu.wait_choice import preferred_wait
 from engine.kernels.gpu.waits import Trace
 from engine.kernels.ops import (
     NO_DEFERRAL,
@@ -91,8 +92,7 @@ class GpuOps:
     def wait_method(self) -> str:
         """This rank's choice."""
         untimed = "spin" if self._peers else "host"
-        fastest = min(self.hand_offs, key=self.hand_offs.__getitem__, default=untimed)
-        return self._forced_wait or fastest
+        return self._forced_wait or (preferred_wait(self.hand_offs) if self.hand_offs else untimed)
 
     @property
     def time_outs(self) -> int:
