@@ -4,6 +4,7 @@ import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
+import triton.language as tl
 from triton.runtime import interpreter
 
 
@@ -30,7 +31,41 @@ def repair():
         return call(self, *arguments, **keywords)
 
     interpreter.InterpretedFunction.__call__ = call_quickly
+    remember_types()
     allow_threads()
+
+
+def remember_types():
+    """Working out the same types and shapes at each op takes half of the interpreter's time."""
+    np_dtype, np_dtypes = interpreter._get_np_dtype, {}
+
+    def known_np_dtype(type):
+        if type.name not in np_dtypes:
+            np_dtypes[type.name] = np_dtype(type)
+        return np_dtypes[type.name]
+
+    interpreter._get_np_dtype = known_np_dtype
+
+    init_block, blocks = tl.block_type.__init__, {}
+
+    def init_known_block(self, element_ty, shape):
+        key = element_ty.name, *[getattr(size, "value", size) for size in shape]
+        if key not in blocks:
+            init_block(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    tl.block_type.__init__ = init_known_block
+
+    init_tensor, tensors = tl.tensor.__init__, {}
+
+    def init_known_tensor(self, handle, type):
+        if type.name not in tensors:
+            init_tensor(self, handle, type)
+            tensors[type.name] = {**vars(self), "handle": None}
+        vars(self).update(tensors[type.name], handle=handle)
+
+    tl.tensor.__init__ = init_known_tensor
 
 
 def allow_threads():
