@@ -123,8 +123,8 @@ def _block_scales(
     else:
         table = read_floats(scales)
     starts = np.arange(columns.start, columns.stop, block)
-    each_block: np.ndarray = table.take(starts // columns_per_scale, axis=1)
-    return each_block.take(rows - rows[0], axis=0)
+    each_row: np.ndarray = table.take(starts // columns_per_scale, axis=1).take(rows - rows[0], 0)
+    return each_row
 
 
 def _scaled_floats(recipe: ScaledFloats, rows: range, columns: range, out: np.ndarray) -> bool:
