@@ -8,7 +8,13 @@ import triton
 import triton.language as tl
 
 from engine.kernels.gpu.cache import orders
-from engine.kernels.gpu.cache.ledger import ERRAND_ADDRESS, ERRAND_PLACE, ERRAND_TICKET
+from engine.kernels.gpu.cache.ledger import (
+    ERRAND_ADDRESS,
+    ERRAND_PLACE,
+    ERRAND_TICKET,
+    ERRAND_WORDS,
+    ERRANDS,
+)
 from engine.kernels.gpu.cache.orders import Desk, stop_clock
 from engine.kernels.gpu.cache.requests import Header, note_fetched, post
 from engine.kernels.gpu.experts import SlotLayout, gated_rows
@@ -170,12 +176,14 @@ def fetching_gated_kernel(
 
 
 @triton.jit
-def errand_kernel(errand: tl.tensor, pinned: tl.tensor, LAYOUT: tl.constexpr) -> None:
-    """Fetch one part after another, until the expert is whole or its layer's plan ends this."""
+def errand_kernel(errands: tl.tensor, pinned: tl.tensor, LAYOUT: tl.constexpr) -> None:
+    """Fetch one part after another, until the experts are whole or their layer's plan ends this."""
     GROUPS: tl.constexpr = LAYOUT.inner // 32
-    place, target = tl.load(errand + ERRAND_PLACE), tl.load(errand + ERRAND_ADDRESS)
-    part = tl.atomic_add(errand + ERRAND_TICKET, 1, sem="relaxed")
-    while part < 3 * GROUPS:
-        _copy_parts(pinned, place, target, part, part + 1, 0, 1, LAYOUT, True)
-        _copy_parts(pinned, place, target, part, part + 1, 0, 1, LAYOUT, False)
+    for number in tl.static_range(ERRANDS):
+        errand = errands + ERRAND_WORDS * number
+        place, target = tl.load(errand + ERRAND_PLACE), tl.load(errand + ERRAND_ADDRESS)
         part = tl.atomic_add(errand + ERRAND_TICKET, 1, sem="relaxed")
+        while part < 3 * GROUPS:
+            _copy_parts(pinned, place, target, part, part + 1, 0, 1, LAYOUT, True)
+            _copy_parts(pinned, place, target, part, part + 1, 0, 1, LAYOUT, False)
+            part = tl.atomic_add(errand + ERRAND_TICKET, 1, sem="relaxed")

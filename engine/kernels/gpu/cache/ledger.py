@@ -19,8 +19,9 @@ from engine.kernels.gpu.workspace import LEDGER_BYTES
 
 # An expert's role: another rank's, always in VRAM, in RAM, or in pinned RAM at place role - PINNED.
 FOREIGN, LOCKED, UNPINNED, PINNED = map(tl.constexpr, range(4))
-# The words of an errand, the fetch that runs during the attention before a layer.
+# The words of an errand, a fetch that runs during the attention before a layer.
 ERRAND_EXPERT, ERRAND_PLACE, ERRAND_ADDRESS, ERRAND_TICKET = map(tl.constexpr, range(4))
+ERRANDS, ERRAND_WORDS = tl.constexpr(2), tl.constexpr(4)
 
 
 class Books(NamedTuple):
@@ -31,7 +32,7 @@ class Books(NamedTuple):
     role: Any  # int32
     fast: Any  # float32, as is the next: the averages of policy.py
     slow: Any
-    errand: Any  # int64 [4]
+    errands: Any  # int64 [ERRANDS * ERRAND_WORDS]
 
 
 _TYPES = Books("int64", "int32", "int32", "float32", "float32", "int64")
@@ -66,8 +67,8 @@ class Page:
     def missing(self) -> np.ndarray:
         return (self.host.role > LOCKED.value) & ~self.whole  # type: ignore[no-any-return]
 
-    def end_errand(self) -> None:
-        self.host.errand[:] = -1, 0, 0, self.parts
+    def end_errands(self) -> None:
+        self.host.errands[:] = (-1, 0, 0, self.parts) * ERRANDS.value
 
     def add_slots(self, addresses: np.ndarray) -> None:
         """Each is booked for the best expert that has none, and stays empty until it is filled."""
@@ -111,7 +112,8 @@ class Ledger:
         self.borrow()
         arrays = []
         for name, dtype in _TYPES._asdict().items():
-            size = (4 if name == "errand" else experts) * np.dtype(dtype).itemsize
+            count = ERRANDS.value * ERRAND_WORDS.value if name == "errands" else experts
+            size = count * np.dtype(dtype).itemsize
             at, self._used = slice(self._used, self._used + size), round_up(self._used + size, 16)
             if self._used > LEDGER_BYTES:
                 raise EngineError("The model has too many experts for the cache. Use another one.")
@@ -120,7 +122,7 @@ class Ledger:
             )
         host, device = zip(*arrays, strict=True)
         self._pages.append(Page(Books(*host), Books(*device), parts))
-        self._pages[-1].end_errand()
+        self._pages[-1].end_errands()
         return self._pages[-1]
 
     def borrow(self) -> None:
@@ -132,7 +134,7 @@ class Ledger:
                 self._stream.driver.send(self._device[used], torch.from_numpy(self._host[used]))
             )
             for page in self._pages:
-                page.end_errand()
+                page.end_errands()
             self._on_host = True
 
     def give_back(self) -> None:

@@ -1,7 +1,7 @@
 """The one kernel that writes the cache's state in a small step.
 
 It routes, and divides the missing experts between the link and the CPU. Its second program runs the
-next layer's router early, and picks an expert to fetch during the attention in between.
+next layer's router early, and picks experts to fetch during the attention in between.
 """
 
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ from engine.kernels.gpu.cache.ledger import (
     ERRAND_EXPERT,
     ERRAND_PLACE,
     ERRAND_TICKET,
+    ERRAND_WORDS,
+    ERRANDS,
     LOCKED,
     PINNED,
     UNPINNED,
@@ -42,7 +44,7 @@ class Outlook(NamedTuple):
 
 @triton.jit
 def _value(fast: tl.tensor, slow: tl.tensor) -> tl.tensor:
-    return _FAST_SHARE * fast + (1 - _FAST_SHARE) * slow
+    return fast * _FAST_SHARE + slow * (1 - _FAST_SHARE)
 
 
 @triton.jit
@@ -104,25 +106,33 @@ def _demand(
 def _foresee(upcoming: Outlook, tokens: tl.tensor, PARTS: tl.constexpr, GATE: tl.constexpr) -> None:
     books, ids = upcoming.books, tl.arange(0, triton.next_power_of_2(GATE.experts))
     address, loaded, role, fast, slow = read_books(books, ids, ids < GATE.experts)
-    worth = _value(fast, slow)
+    worth, expected = _value(fast, slow), ids < 0
     for token in range(tokens):
         logits = upcoming.logits + token * GATE.experts
         experts, _, _ = choose_experts(logits, upcoming.bias, GATE)
         chosen = _choices(ids, experts, GATE.top_k) < GATE.top_k
         worth += _demand(logits, upcoming.bias, ids, chosen, GATE)
-    key = tl.max(tl.where((role >= PINNED) & (loaded < PARTS), _keys(worth, ids), -1))
-    best = (key >= 0) & (ids == key & (ids.shape[0] - 1))
-    victim = tl.min(_victims(worth, loaded, role, (address != 0) & ~best, ids, PARTS))
-    slot = _pick(address, best)
-    if (slot == 0) & (key > victim):
-        evicted = ids == victim & (ids.shape[0] - 1)
-        slot = _pick(address, evicted)
-        tl.store(books.address + ids, tl.where(best, slot, 0), best | evicted)
-        tl.store(books.loaded + ids, 0, evicted)
-    tl.store(books.errand + ERRAND_EXPERT, tl.where(slot != 0, key & (ids.shape[0] - 1), -1))
-    tl.store(books.errand + ERRAND_PLACE, _pick(role, best) - PINNED)
-    tl.store(books.errand + ERRAND_ADDRESS, slot)
-    tl.store(books.errand + ERRAND_TICKET, tl.where(slot != 0, _pick(loaded, best), PARTS))
+        expected |= chosen
+    wanted = tl.where((role >= PINNED) & (loaded < PARTS), _keys(worth, ids), -1)
+    victims = _victims(worth, loaded, role, (address != 0) & ~expected, ids, PARTS)
+    for number in tl.static_range(ERRANDS):
+        key = tl.max(wanted)
+        best = (key >= 0) & (ids == key & (ids.shape[0] - 1))
+        victims = tl.where(best, _NONE, victims)
+        victim, slot = tl.min(victims), _pick(address, best)
+        evicted = (slot == 0) & (key > victim) & (ids == victim & (ids.shape[0] - 1))
+        slot += _pick(address, evicted)
+        errand = books.errands + ERRAND_WORDS * number
+        tl.store(errand + ERRAND_EXPERT, tl.where(slot != 0, key & (ids.shape[0] - 1), -1))
+        tl.store(errand + ERRAND_PLACE, _pick(role, best) - PINNED)
+        tl.store(errand + ERRAND_ADDRESS, slot)
+        tl.store(errand + ERRAND_TICKET, tl.where(slot != 0, _pick(loaded, best), PARTS))
+        address = tl.where(best, slot, tl.where(evicted, 0, address))
+        loaded, victims = tl.where(evicted, 0, loaded), tl.where(evicted, _NONE, victims)
+        # Only the first errand may be a guess.
+        wanted = tl.where(expected & ~best, wanted, -1)
+    tl.store(books.address + ids, address, ids < GATE.experts)
+    tl.store(books.loaded + ids, loaded, ids < GATE.experts)
 
 
 @triton.jit
@@ -142,9 +152,12 @@ def _plan(
     DOWN_PARTS: tl.constexpr = PARTS // 3
     books, ids = layer.books, tl.arange(0, triton.next_power_of_2(GATE.experts))
     exists, choice = ids < GATE.experts, tl.arange(0, triton.next_power_of_2(GATE.top_k))
-    # The errand ends here. Parts whose tickets were drawn arrive before any product starts.
-    reached = tl.atomic_xchg(books.errand + ERRAND_TICKET, PARTS, sem="relaxed").to(tl.int32)
-    arriving = ids == tl.load(books.errand + ERRAND_EXPERT)
+    # Errands end here. Parts whose tickets were drawn arrive before any product starts.
+    reached, coming = [], []
+    for number in tl.static_range(ERRANDS):
+        errand = books.errands + ERRAND_WORDS * number
+        reached += [tl.atomic_xchg(errand + ERRAND_TICKET, PARTS, sem="relaxed").to(tl.int32)]
+        coming += [tl.load(errand + ERRAND_EXPERT)]
     address, before, role, fast, slow = read_books(books, ids, exists)
     uses, urgent = tl.zeros(ids.shape, tl.int32), ids < 0
     for token in range(tokens):
@@ -166,7 +179,10 @@ def _plan(
     tl.store(books.fast + ids, fast, exists)
     tl.store(books.slow + ids, slow, exists)
 
-    loaded = tl.where(arriving, tl.minimum(reached, PARTS), before)
+    loaded = before
+    for number in tl.static_range(ERRANDS):
+        loaded = tl.where(ids == coming[number], tl.minimum(reached[number], PARTS), loaded)
+    arriving = loaded > before
     foreseen, hits = tl.sum(loaded - before), _pick(uses, before == PARTS)
     table = tl.where(loaded == PARTS, address, tl.where(role > LOCKED, orders.ON_CPU, 0))
     urgent &= table == orders.ON_CPU
@@ -215,7 +231,7 @@ def _plan(
     on_cpu = tl.sum(((uses > 0) & (table == orders.ON_CPU)).to(tl.int32))
     tl.store(books.address + ids, address, exists)
     tl.store(books.loaded + ids, loaded, exists)
-    tl.store(books.errand + ERRAND_EXPERT, -1)
+    tl.store(books.errands + ERRAND_WORDS * tl.arange(0, ERRANDS) + ERRAND_EXPERT, -1)
     tl.store(desk.table + ids, table, exists)
     tl.store(desk.order + orders.JOBS, jobs)
     tl.store(desk.order + orders.SPLIT_EXPERT, split)

@@ -12,7 +12,7 @@ FAST_SHARE = 0.35
 
 
 def value(fast: np.ndarray, slow: np.ndarray) -> np.ndarray:
-    return FAST_SHARE * fast + (1 - FAST_SHARE) * slow
+    return FAST_SHARE * fast + (1 - FAST_SHARE) * slow  # type: ignore[no-any-return]
 
 
 def after_prompt(

@@ -142,7 +142,7 @@ class SmallSteps:
         return launch(
             fetching.errand_kernel,
             (ERRAND_RUNNERS,),
-            *(layer.page.device.errand, self._source(layer)),
+            *(layer.page.device.errands, self._source(layer)),
             LAYOUT=layer.kind.layout,
             warps=FETCH_WARPS,
         )
