@@ -32,7 +32,6 @@ class SmallSteps:
         self.counters = kit.arena.allocate((orders.COUNTER_WORDS,), "int64")
         words = orders.FIRST_JOB.value + 4 * SMALL_STEP * layout.top_k
         self._order = kit.arena.allocate((words,), "int64")
-        self.foresees = True
 
     def mix(
         self,
@@ -46,7 +45,7 @@ class SmallSteps:
         kit, kind, mailbox = self._kit, layer.kind, self.mailbox
         table = kit.workspace.array("gpu.expert_table", (kind.layout.experts,), "int64")
         desk = Desk(self._order, table, layer.shares, self.counters)
-        upcoming = layer.foreseeable if routes and self.foresees else None
+        upcoming = layer.foreseeable if routes else None
         if upcoming and not upcoming.store.pinned:
             upcoming = None
         inner = experts.inner_operand(kit.workspace, kind, len(work.out))
