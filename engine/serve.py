@@ -45,6 +45,8 @@ def for_another_model(settings: Settings) -> Settings:
         config_path=None,
         tokenizer=None,
         expert_path=None,
+        mmproj=None,
+        vision=False if settings.vision is False else None,
     )
 
 
@@ -103,11 +105,15 @@ def main() -> None:
         with closing(Library(catalog, opener)) as library:
             # Only now, so that the worker starts while these imports take time.
             from engine.server.access import Access
+            from engine.server.image_links import ImageFetcher
             from engine.server.service import Service
             from engine.server.web_server import WebServer
             from engine.terminal.reply import describe_usage
 
-            service = Service(library, note, describe_usage, defaults, flags.max_queue)
+            images = ImageFetcher(flags.allow_image_host or ())
+            service = Service(
+                library, note, describe_usage, defaults, flags.max_queue, images=images
+            )
             server = WebServer(service, Access(key, tuple(flags.allow_origin or ()), flags.host))
             note(f"Listening on {url_of(socket)}")
             server.run([socket])

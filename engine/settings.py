@@ -47,6 +47,9 @@ class Settings:
     expert_path: str | None = None
     quantize: str | None = None
     deferred_experts: int | None = None
+    vision: bool | None = None
+    mmproj: str | None = None
+    image_tokens: int | None = None
     cache_dir: str | None = None
     cache_ram_gib: float | None = None
     cache_disk_gib: float | None = None
@@ -169,6 +172,17 @@ MODEL_FLAGS = (
         ("kt-max-deferred-experts-per-token",),
     ),
 )
+IMAGE_FLAGS = (
+    Flag("vision", switch, "BOOL", "True insists on reading images; False saves their memory"),
+    Flag("mmproj", str, "FILE", "a GGUF model's vision tower (default: the one beside it)"),
+    Flag(
+        "image-tokens",
+        int,
+        "N",
+        "larger images are scaled down to this many tokens (default: 4096)",
+        ("image-max-tokens",),
+    ),
+)
 CACHE_FLAGS = (
     Flag("cache-dir", str, "FOLDER", "keep read prompts here, for later runs"),
     Flag("cache-disk-gib", float, "GIB", "the most that --cache-dir may hold (default: 32)"),
@@ -197,7 +211,6 @@ UNNEEDED_FLAGS = (
 # Each with the one value that Windlass can honour, and what to tell of any other.
 LIMITED_FLAGS = {
     Flag("cache-mode", str.upper, "MODE", None): ("FP16", "keys and values are always FP16"),
-    Flag("vision", switch, "BOOL", None): (False, "only text is read, not images"),
     Flag("hf-overrides", str, "JSON", None): (
         "{}",
         "the tensors decide the format, and --config-path takes an edited config.json",
@@ -223,6 +236,7 @@ def add_loading_flags(parser: argparse.ArgumentParser, model_help: str = MODEL_H
     parser.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
     add_flags(parser, "placement", PLACEMENT_FLAGS)
     add_flags(parser, "prompt cache", CACHE_FLAGS)
+    add_flags(parser, "images", IMAGE_FLAGS)
     add_flags(parser, "model", (*MODEL_FLAGS, *UNNEEDED_FLAGS, *LIMITED_FLAGS))
 
 

@@ -81,14 +81,12 @@ def test_a_line_means_the_same_with_either_spelling(number):
         assert read(*each) == (model, settings, [f"Not needed here, and ignored: {unneeded}."])
 
 
-def test_a_quantised_cache_and_images_are_refused_and_the_rest_of_that_line_is_read():
+def test_a_quantised_cache_is_refused_and_the_rest_of_that_line_is_read():
     words = arguments(4, "F")
     with pytest.raises(EngineError, match="--cache-mode 6,4 is not supported"):
         read(*words)
-    with pytest.raises(EngineError, match="--vision True is not supported"):
-        read(*words, "--cache-mode", "fp16")
-    _, settings, _ = read(*words, "--cache-mode", "FP16", "--vision", "False")
-    assert settings == Settings(context=98304, kv_tokens=98304, split="tensor")
+    _, settings, _ = read(*words, "--cache-mode", "fp16")
+    assert settings == Settings(context=98304, kv_tokens=98304, split="tensor", vision=True)
 
 
 def test_a_flag_without_a_value_leaves_the_model_alone():

@@ -2,20 +2,22 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from engine.errors import RequestError
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
+# From an image's field, its message's role and its part, to the text that stands for it.
+MarkImage = Callable[[str, str, Mapping[str, Any]], str]
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 
 
-def plain_messages(messages: Iterable[object]) -> list[Message]:
+def plain_messages(messages: Iterable[object], mark: MarkImage) -> list[Message]:
     """Each has text as its content, and mappings as its calls' arguments."""
-    plain = [_plain_message(index, message) for index, message in enumerate(messages)]
+    plain = [_plain_message(index, message, mark) for index, message in enumerate(messages)]
     if not plain:
         raise RequestError("messages", "There are no messages. Give at least one.")
     return plain
@@ -40,7 +42,7 @@ def plain_tools(tools: Iterable[object]) -> list[Tool]:
     return list(plain.values())
 
 
-def _plain_message(index: int, message: object) -> Message:
+def _plain_message(index: int, message: object, mark: MarkImage) -> Message:
     field = f"messages[{index}]"
     has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
     plain = _without_nulls(message) if isinstance(message, Mapping) and has_role else {}
@@ -61,8 +63,8 @@ def _plain_message(index: int, message: object) -> Message:
         raise _expected(f"{field}.tool_call_id", "text")
 
     content = plain.get("content", "" if plain.get("role") in ("assistant", "tool") else None)
-    if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
-        content = "\n".join(part["text"] for part in content)
+    if isinstance(content, list | tuple) and all(map(_is_part, content)):
+        content = _joined(field, plain["role"], content, mark)
     if not isinstance(content, str):
         raise RequestError(
             f"{field}.{'content' if has_role else 'role'}",
@@ -70,6 +72,18 @@ def _plain_message(index: int, message: object) -> Message:
             'Give a list such as [{"role": "user", "content": "Hello"}].',
         )
     return plain | {"content": content}
+
+
+def _joined(field: str, role: str, parts: Sequence[Mapping[str, Any]], mark: MarkImage) -> str:
+    """A line break parts text from text, but not from an image."""
+    pieces, after_text = [], False
+    for index, part in enumerate(parts):
+        if is_text := not _is_image_part(part):
+            pieces.append("\n" * after_text + part["text"])
+        else:
+            pieces.append(mark(f"{field}.content[{index}]", role, part))
+        after_text = is_text
+    return "".join(pieces)
 
 
 def _plain_call(field: str, call: Any) -> dict[str, Any]:
@@ -106,8 +120,12 @@ def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+def _is_part(part: object) -> bool:
+    return isinstance(part, Mapping) and (_is_image_part(part) or isinstance(part.get("text"), str))
+
+
+def _is_image_part(part: Mapping[str, Any]) -> bool:
+    return part.get("type") in ("image", "image_url") and part["type"] in part
 
 
 def _expected(field: str, what: str) -> RequestError:

@@ -71,6 +71,10 @@ class Engine:
         return self._model.decoder.vocabulary_size
 
     @property
+    def reads_images(self) -> bool:
+        return self._model.decoder.vision is not None
+
+    @property
     def placement(self) -> "Placement":
         return self._model.placement
 

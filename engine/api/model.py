@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from engine.api.opening import describe_layers, idle_quantisation, open_files
 from engine.checkpoint import Checkpoint
@@ -15,6 +16,9 @@ from engine.placement.team import Team
 from engine.runtime.requests import Sampling
 from engine.settings import Settings
 from engine.text import ChatTemplate, load_chat_template, load_tokenizer
+
+if TYPE_CHECKING:
+    from engine.api.sight import Sight
 
 # For whatever a checkpoint leaves unsaid.
 FALLBACK_SAMPLING = Sampling(temperature=0.7, top_k=50)
@@ -36,6 +40,8 @@ class Model:
         self.tokenizer = load_tokenizer(self._checkpoint)
         if note := idle_quantisation(self._checkpoint, self.decoder):
             on_status(note)
+        if self.decoder.vision and (projector := self._checkpoint.projector):
+            on_status(f"Vision tower: {projector.path}")
         if request.tokens is None and settings.preferred_context is not None:
             context = min(settings.preferred_context, self.decoder.max_context)
             request = replace(request, context=context)
@@ -55,6 +61,14 @@ class Model:
         """The placement's, for loading. The first call on a machine may measure its speeds."""
         with self._calibrating:
             return self._calibration.calibrated(self.placement.layout)
+
+    @cached_property
+    def sight(self) -> "Sight | None":
+        if self.decoder.vision is None:
+            return None
+        from engine.api.sight import Sight
+
+        return Sight(self.decoder.vision, self.tokenizer, self.placement.plan.context)
 
     def text_tokens(self, text: str) -> list[int]:
         self.check_length(len(text))

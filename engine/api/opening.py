@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from engine.checkpoint import Checkpoint, open_checkpoint
 from engine.checkpoint.files import without_collection
+from engine.checkpoint.projectors import find_projector, open_projector
 from engine.errors import EngineError
 from engine.formats import FORMATS
 from engine.layers.decoder import Decoder
 from engine.layers.deferral import defer_experts
+from engine.layers.vision import MOST_IMAGE_TOKENS
 from engine.models import build_decoder, check_architecture
 from engine.settings import QUANTISATIONS, Settings
 from engine.weights import StoredTensor
@@ -30,7 +33,13 @@ def open_files(
         tokenizer=settings.tokenizer,
         experts=settings.expert_path,
     )
-    return replace(checkpoint, quantize=FORMATS[quantize.upper()] if quantize else None)
+    checkpoint = replace(checkpoint, quantize=FORMATS[quantize.upper()] if quantize else None)
+    if settings.vision is False:
+        return replace(checkpoint, reads_images=False)
+    if settings.mmproj is None:
+        return replace(checkpoint, projector=find_projector(checkpoint))
+    path = Path(settings.mmproj).expanduser().absolute()
+    return replace(checkpoint, projector=open_projector(checkpoint, path))
 
 
 def describe_layers(checkpoint: Checkpoint, settings: Settings) -> Decoder:
@@ -38,7 +47,23 @@ def describe_layers(checkpoint: Checkpoint, settings: Settings) -> Decoder:
     if deferred < 0:
         raise EngineError(f"--deferred-experts must be 0 or more, not {deferred}.")
     with without_collection():
-        return defer_experts(build_decoder(checkpoint), deferred)
+        decoder = defer_experts(build_decoder(checkpoint), deferred)
+    if settings.vision and not decoder.vision:
+        raise EngineError(
+            f"--vision True asks for images, but {checkpoint.path} has no vision tower that "
+            "Windlass can run. Use a Qwen3-VL, with its mmproj file if it is a GGUF, or drop the "
+            "flag."
+        )
+    return _with_image_limit(decoder, settings.image_tokens)
+
+
+def _with_image_limit(decoder: Decoder, tokens: int | None) -> Decoder:
+    if tokens is not None and tokens < 1:
+        raise EngineError(f"--image-tokens must be 1 or more, not {tokens}.")
+    if (vision := decoder.vision) is None:
+        return decoder
+    most = min(vision.most_pixels, (tokens or MOST_IMAGE_TOKENS) * vision.token_side**2)
+    return replace(decoder, vision=replace(vision, most_pixels=most))
 
 
 def expert_samples(decoder: Decoder) -> list[StoredTensor]:

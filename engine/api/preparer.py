@@ -8,6 +8,7 @@ from typing import Any
 
 from engine.api.conversation import plain_messages, plain_tools
 from engine.api.history import splice
+from engine.api.images import ChatImages
 from engine.api.model import Model
 from engine.api.options import (
     MAX_BIAS,
@@ -51,9 +52,9 @@ class Preparer:
         return Prepared(request, reader)
 
     def chat(self, messages: Messages, history: Sequence[int], options: ChatOptions) -> Prepared:
-        chat = self._checked_chat(messages, options)
-        tokens, prompt = self._encode(chat, history)
-        request = self._request(tokens, options)
+        chat, images = self._checked_chat(messages, options)
+        tokens, prompt = self._encode(chat, images, history)
+        request = replace(self._request(tokens, options), images=images.place(tokens))
         syntax = self._format.tool_syntax if chat.tools else self._format.plain_syntax
         tools = {
             tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in chat.tools
@@ -86,12 +87,12 @@ class Preparer:
         return Prepared(request, reader)
 
     def chat_text(self, messages: Messages, options: ChatOptions) -> str:
-        return self._format.render(self._checked_chat(messages, options)).text
+        return self._format.render(self._checked_chat(messages, options)[0]).text
 
     def chat_tokens(
         self, messages: Messages, history: Sequence[int], options: ChatOptions
     ) -> list[int]:
-        return self._encode(self._checked_chat(messages, options), history)[0]
+        return self._encode(*self._checked_chat(messages, options), history)[0]
 
     def vocabulary(self) -> Vocabulary:
         """For the worker, which has no tokenizer."""
@@ -108,11 +109,13 @@ class Preparer:
         size = self._model.decoder.vocabulary_size
         return frozenset(id for id in self._model.tokenizer.end_ids if 0 <= id < size)
 
-    def _checked_chat(self, messages: Messages, options: ChatOptions) -> Chat:
+    def _checked_chat(self, messages: Messages, options: ChatOptions) -> tuple[Chat, ChatImages]:
         check_names(options, ChatOptions)
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
-        plain, tools = plain_messages(messages), plain_tools(options.get("tools") or ())
+        images = ChatImages(self._model.sight)
+        plain = plain_messages(messages, images.mark)
+        tools = plain_tools(options.get("tools") or ())
         variables = options.get("chat_template_kwargs") or {}
         is_valid = isinstance(variables, Mapping) and all(
             isinstance(name, str) and name not in _RESERVED_VARIABLES for name in variables
@@ -129,11 +132,16 @@ class Preparer:
         # Where calls can be banned, the tools stay in the prompt, and so the cache stays valid.
         if tools and options.get("tool_choice") == "none" and not self._format.call_tokens:
             tools = []
-        return Chat(plain, tools, reasoning_effort(options), variables, prefill)
+        return Chat(
+            plain, tools, reasoning_effort(options), variables, prefill, images.spell
+        ), images
 
-    def _encode(self, chat: Chat, history: Sequence[int]) -> tuple[list[int], Prompt]:
+    def _encode(
+        self, chat: Chat, images: ChatImages, history: Sequence[int]
+    ) -> tuple[list[int], Prompt]:
         self._model.check_ids(history)
         tokens, prompt = self._format.encode(chat)
+        tokens = images.expand(tokens)
         return (splice(history, tokens, self._spelling) if len(history) else tokens), prompt
 
     def _spelling(self, token: int) -> bytes:

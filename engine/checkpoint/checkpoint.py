@@ -47,6 +47,8 @@ class Checkpoint:
     # Where to look for the tokenizer and the chat template, before a GGUF file's own.
     text_folders: tuple[Path, ...] = ()
     quantize: Format | None = None  # what 16-bit and FP8 matrices become while loading
+    reads_images: bool = True  # whether a vision tower is wanted, if there is one
+    projector: "Checkpoint | None" = None  # a GGUF model's vision tower
 
     @property
     def sampling(self) -> SamplingDefaults:

@@ -12,6 +12,12 @@ from engine.checkpoint.checkpoint import check_formats
 from engine.checkpoint.companions import VOCABULARIES, find_vocabulary
 from engine.checkpoint.files import MAX_HEADER_BYTES, read_fields
 from engine.checkpoint.gguf_header import PEEK_BYTES, peek_architecture, peek_tensors
+from engine.checkpoint.projectors import (
+    PREPROCESSOR_CONFIG,
+    PROCESSOR_CONFIG,
+    PROJECTOR_TYPES,
+    projectors_among,
+)
 from engine.checkpoint.safetensors_set import (
     CONFIG,
     GENERATION_CONFIG,
@@ -33,6 +39,8 @@ _SETTINGS = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    PREPROCESSOR_CONFIG,
+    PROCESSOR_CONFIG,
 )
 _HASH = re.compile(r"[0-9a-f]{40,64}")
 # A smaller model is downloaded as soon as its header would be.
@@ -94,13 +102,16 @@ def download(
         path = snapshot
     else:
         model = _choose_gguf(repo, quant, files)
-        if model in files and (architecture := peek_architecture(files[model].peek(0, PEEK_BYTES))):
+        architecture = model in files and peek_architecture(files[model].peek(0, PEEK_BYTES))
+        if architecture:
             check_architecture(architecture, repo)
         shards = [files[name] for name in shard_names(model) if name in files]
         if sum(shard.size for shard in shards) > WORTH_A_LOOK:
             for shard in shards:
                 on_status(f"Reading the header of {shard.name}")
                 check_formats(f"{shard.name} of {repo}", _remote_tensors(shard))
+        if architecture in PROJECTOR_TYPES:
+            fetch(projectors_among(files)[:1])
         fetch(shard_names(model))
         path = snapshot / model
     (storage / "refs").mkdir(exist_ok=True)

@@ -26,6 +26,10 @@ def open_safetensors(
         check_config(config, own_config, folder)
     config = config or own_config
     architecture = config.text("model_type")
+    if config.section("quantization_config").get("quant_method") == "exl3":
+        raise EngineError(
+            f"{folder} is in the EXL3 format, which is not supported. Use a GGUF of the model."
+        )
     sets = find_sets(folder, any_shard)
     if not sets:
         raise EngineError(f"{folder} holds no safetensors weights. Download them into it.")

@@ -201,6 +201,9 @@ class CpuOps:
 
     download = upload
 
+    def add_rows(self, source: np.ndarray, out: np.ndarray) -> None:
+        self._program.add(source, out)
+
     def take_rows(self, x: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
         self._program.take_rows(x, rows, out)
 

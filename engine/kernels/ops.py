@@ -234,6 +234,9 @@ class Ops(Protocol):
 
     def download(self, source: Buffer, out: np.ndarray) -> None: ...
 
+    def add_rows(self, source: np.ndarray, out: Buffer) -> None:
+        """out += source, for float32 rows of a host array."""
+
     def take_rows(self, x: Buffer, rows: Buffer, out: Buffer) -> None:
         """out[i] = x[rows[i]], for float32 `x` and int32 `rows`."""
 

@@ -9,6 +9,7 @@ from engine.layers.base import Norm
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
 from engine.layers.latent_attention import LatentAttention
 from engine.layers.sharding import Share
+from engine.layers.vision import Vision
 from engine.weights import StoredTensor
 
 
@@ -65,6 +66,7 @@ class Decoder:
     head: Head
     max_context: int
     embedding_scale: float = 1.0
+    vision: Vision | None = None
 
     @property
     def hidden_size(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from engine.checkpoint import Checkpoint
 from engine.errors import EngineError
 from engine.layers.decoder import Decoder
-from engine.models import deepseek, granite, llama, qwen3
+from engine.models import deepseek, granite, llama, qwen3, qwen3_vl
 
 # By config.json's model_type or GGUF's general.architecture.
 FAMILIES: dict[str, Callable[[Checkpoint], Decoder]] = {
@@ -21,7 +21,11 @@ FAMILIES: dict[str, Callable[[Checkpoint], Decoder]] = {
     "mixtral": llama.build,
     "qwen3": qwen3.build,
     "qwen3_moe": qwen3.build,
+    "qwen3_vl": qwen3_vl.build,
+    "qwen3_vl_moe": qwen3_vl.build,
     "qwen3moe": qwen3.build,
+    "qwen3vl": qwen3_vl.build,
+    "qwen3vlmoe": qwen3_vl.build,
 }
 
 

@@ -96,6 +96,7 @@ def _worker_memory(part: Decoder, on_cpu: Sequence[Block], plan: Plan) -> int:
 def pinned_for_steps(part: Decoder, plan: Plan) -> int:
     """A GPU rank's inputs and results, and its rings for weights and KV on their way."""
     floats = 2 * plan.step_tokens * part.hidden_size + plan.step_outputs * part.vocabulary_size
+    floats += plan.step_tokens * part.hidden_size * (part.vision.levels if part.vision else 0)
     return 4 * floats + STAGING_BYTES + (CPU_ROW_BYTES if plan.gpu and plan.gpu.caches else 0)
 
 

@@ -15,6 +15,7 @@ from engine.placement.footprint import (
     vram_footprint,
     worker_footprint,
 )
+from engine.placement.image_memory import image_ram, image_vram
 from engine.placement.plan import GpuPlan, Plan
 from engine.placement.request import LAYER, TENSOR
 from engine.placement.team import Team
@@ -93,7 +94,8 @@ class Layout:
 
     def vram(self, rank: int) -> Footprint:
         plan, summing = self.team.plans[rank], len(self.team.shares) or 1
-        return vram_footprint(self.parts[rank], plan, self.cards[rank].card, summing)
+        text = vram_footprint(self.parts[rank], plan, self.cards[rank].card, summing)
+        return text if rank else replace(text, overhead=text.overhead + image_vram(self.decoder))
 
     def transient_bytes(self, rank: int) -> int:
         part, plan, summing = self.parts[rank], self.team.plans[rank], len(self.team.shares) or 1
@@ -104,7 +106,9 @@ class Layout:
         return self.cards[rank].budget - self.vram(rank).total
 
     def worker(self, rank: int) -> Footprint:
-        return worker_footprint(self.parts[rank], self.on_cpu(rank), self.team.plans[rank])
+        plan = self.team.plans[rank]
+        text = worker_footprint(self.parts[rank], self.on_cpu(rank), plan)
+        return text if rank else text + Footprint(workspace=image_ram(self.decoder, plan))
 
     @property
     def vram_budget(self) -> int:

@@ -56,5 +56,6 @@ def _file_identity(path: Path) -> bytes:
 def _code() -> list[bytes]:
     """The kernels decide a page's layout, and a checkout changes them without a new version."""
     home = Path(engine.__file__).parent
-    sources = sorted(path for part in ("kernels", "layers") for path in (home / part).rglob("*.py"))
+    parts = "kernels", "layers", "vision"
+    sources = sorted(path for part in parts for path in (home / part).rglob("*.py"))
     return [path.read_bytes() for path in (Path(native.__file__), *sources)]

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from engine.kernels.ops import NOT_FINITE
+from engine.runtime.images import ImageLayout
 from engine.runtime.prefix_cache import Lease
 from engine.runtime.prefix_tree import TOKEN_BYTES, pack
 from engine.runtime.requests import (
@@ -31,8 +32,9 @@ class Generation:
         self.key = key
         self.request = request
         self.constraint = constraint
-        self.tokens = list(request.prompt)
-        self.packed_prompt = pack(request.prompt)
+        self.images = ImageLayout(request.images)
+        self.tokens = self.images.keyed(request.prompt)
+        self.packed_prompt = pack(self.tokens)
         self.cached: int | None = None  # how many tokens it first started with
         # The first position whose logits are still wanted.
         self.next_output = len(self.tokens) - 1 if request.prompt_logprobs is None else 0

@@ -8,6 +8,8 @@ import numpy as np
 from engine.kernels.ops import PAGE_TOKENS, Batch, Buffer, Ops
 from engine.layers.decoder import Decoder
 from engine.placement.plan import Plan
+from engine.runtime.image_inputs import image_rows
+from engine.runtime.images import positions
 from engine.runtime.rotations import Rotations
 from engine.runtime.step import Span
 
@@ -18,6 +20,7 @@ class StepShape:
     outputs: int
     rows: Sequence[range]  # of each span
     lengths: Sequence[int]  # of each span's sequence, after the step
+    images: Sequence[slice] = ()  # the rows of each
 
     @staticmethod
     def of(spans: Sequence[Span], plan: Plan) -> "StepShape":
@@ -36,7 +39,8 @@ class StepShape:
             and outputs <= plan.step_outputs
         ):
             raise ValueError("the step is empty, or larger than the plan allows")
-        return StepShape(tokens, outputs, rows, [span.start + len(span.tokens) for span in spans])
+        lengths = [span.start + len(span.tokens) for span in spans]
+        return StepShape(tokens, outputs, rows, lengths, image_rows(spans, rows))
 
 
 class StepInputs:
@@ -46,6 +50,8 @@ class StepInputs:
         self._ops = ops
         self._plan = plan
         self._rotations = Rotations(decoder.rotary, min(plan.step_tokens, plan.context))
+        self._axes = decoder.vision.axes if decoder.vision else ()
+        self._lags: list[int] = []  # of each sequence
         shape = hidden_rows or plan.step_tokens, decoder.hidden_size
         self.hidden = ops.host_array(shape, "float32")
         rotated = 2 * len(decoder.rotary.frequencies)
@@ -59,10 +65,11 @@ class StepInputs:
 
     def describe(self, spans: Sequence[Span], shape: StepShape) -> None:
         outputs: list[int] = []
+        self._lags = [span.lag for span in spans]
         for number, (span, rows) in enumerate(zip(spans, shape.rows, strict=True)):
             stop = span.start + len(rows)
             self._index[rows.start : rows.stop] = np.arange(span.start, stop)
-            self._rotation[rows.start : rows.stop] = self._rotations.between(span.start, stop)
+            self._rotation[rows.start : rows.stop] = self._rotation_of(span, stop)
             self._sequence[rows.start : rows.stop] = number
             self._page_table[number, : len(span.pages)] = span.pages
             outputs += rows[len(rows) - span.outputs :]
@@ -72,7 +79,12 @@ class StepInputs:
         """After a step with one token of each, describe the step for their next ones."""
         for row, index in enumerate(self._index[:sequences].tolist()):
             self._index[row] = index + 1
-            self._rotation[row] = self._rotations.between(index + 1, index + 2)
+            position = index + 1 - self._lags[row]
+            self._rotation[row] = self._rotations.between(position, position + 1)
+
+    def embed_image(self, shape: StepShape, rows: slice, features: np.ndarray) -> None:
+        """In place of those tokens' own embeddings."""
+        self.hidden[rows] = features
 
     def upload(self, shape: StepShape) -> tuple[Buffer, Batch]:
         ops, tokens = self._ops, shape.tokens
@@ -80,7 +92,7 @@ class StepInputs:
         rotation = ops.buffer("rotation", tokens, self._rotation.shape[1])
         # A recorded step serves any number of sequences, up to one a token.
         used = 3 * self._column + min(tokens, self._plan.step_sequences) * self._plan.kv_pages
-        self._upload_hidden(hidden)
+        self._upload_hidden(shape, hidden)
         ops.upload(self._rotation[:tokens], rotation)
         ops.upload(self._tables[:used], self._uploaded_tables[:used])
         index, sequence, _, page_table = self._split(self._uploaded_tables)
@@ -90,7 +102,12 @@ class StepInputs:
     def output_rows(self, shape: StepShape) -> Buffer:
         return self._split(self._uploaded_tables)[2][: shape.outputs]
 
-    def _upload_hidden(self, out: Buffer) -> None:
+    def _rotation_of(self, span: Span, stop: int) -> np.ndarray:
+        if span.grids:
+            return self._rotations.at(positions(span.start, stop, span.lag, span.grids), self._axes)
+        return self._rotations.between(span.start - span.lag, stop - span.lag)
+
+    def _upload_hidden(self, shape: StepShape, out: Buffer) -> None:
         self._ops.upload(self.hidden[: len(out)], out)
 
     def _split(self, tables: Buffer) -> tuple[Buffer, Buffer, Buffer, Buffer]:

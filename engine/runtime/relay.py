@@ -13,6 +13,7 @@ from engine.kernels.exchange import Exchange
 from engine.kernels.ops import PAGE_TOKENS
 from engine.layers.decoder import Decoder
 from engine.native import native
+from engine.placement.image_memory import relayed_levels
 from engine.placement.team import Team
 from engine.runtime.step import Span
 
@@ -43,8 +44,9 @@ class TeamMemory:
         return TeamMemory(native.SharedMemory(sum(_sizes(decoder, team))), exchange)
 
 
-def _plain(span: Span) -> tuple[int, int, list[int], int]:
-    return len(span.tokens), span.start, list(map(int, span.pages)), span.outputs
+def _plain(span: Span) -> tuple[object, ...]:
+    pages = list(map(int, span.pages))
+    return len(span.tokens), span.start, pages, span.outputs, span.lag, span.grids
 
 
 def _step_floats(decoder: Decoder, team: Team) -> int:
@@ -52,13 +54,16 @@ def _step_floats(decoder: Decoder, team: Team) -> int:
 
 
 def _sizes(decoder: Decoder, team: Team) -> list[int]:
-    """Of the counters, orders, hidden states, logits, and each rank's part of a KV page."""
+    """Of the counters, orders, hidden states with features, logits, and parts of a KV page."""
     plan = team.plans[0]
     numbers = plan.step_sequences * (plan.kv_pages + 16)
+    if decoder.vision:  # each token may be an image
+        numbers += 4 * plan.step_tokens + 16
+    states = (1 + relayed_levels(decoder, team)) * _step_floats(decoder, team)
     logits = plan.step_outputs * decoder.vocabulary_size
     parts = (team.part(decoder, rank).blocks for rank in range(team.ranks))
     page = (PAGE_TOKENS * sum(b.attention.kv_bytes_per_token for b in part) for part in parts)
-    return [team.ranks * _LINE, 8 * numbers, 4 * _step_floats(decoder, team), 4 * logits, *page]
+    return [team.ranks * _LINE, 8 * numbers, 4 * states, 4 * logits, *page]
 
 
 class Relay:
@@ -69,7 +74,8 @@ class Relay:
         edges = np.cumsum(_sizes(decoder, team))
         _, self._order, hidden, logits, *parts, _ = np.split(memory.relay.view(), edges)
         self.page, self.own_page = memory.relay.view()[edges[3] : edges[-1]], parts[rank]
-        self.hidden = hidden.view(np.float32).reshape(-1, decoder.hidden_size)
+        states = hidden.view(np.float32).reshape(-1, team.plans[0].step_tokens, decoder.hidden_size)
+        self.hidden, self.deep_features = states[0], states[1:]
         self.logits = logits.view(np.float32).reshape(-1, decoder.vocabulary_size)
         self.exchange = None
         if memory.exchange:

@@ -1,7 +1,7 @@
 """What the scheduler is asked, and what it reports. All of it crosses between processes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -68,6 +68,15 @@ class Grammar(Protocol):
 
 
 @dataclass(frozen=True)
+class PromptImage:
+    start: int  # the first of its rows * columns tokens
+    rows: int
+    columns: int
+    digest: bytes  # of the pixels
+    pixels: "np.ndarray" = field(compare=False, repr=False)  # uint8 [height, width, 3]
+
+
+@dataclass(frozen=True)
 class Request:
     prompt: tuple[int, ...]
     sampling: Sampling
@@ -78,6 +87,7 @@ class Request:
     prompt_logprobs: int | None = None
     reuse_prefix: bool = True
     grammar: Grammar | None = None
+    images: tuple[PromptImage, ...] = ()
 
     def __post_init__(self) -> None:
         require_count("max_tokens", self.max_tokens)

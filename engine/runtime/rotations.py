@@ -1,5 +1,7 @@
 """The rows of `Batch.rotation`, worked out once for each position."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from engine.kernels.ops import PAGE_TOKENS, pages_for
@@ -19,6 +21,11 @@ class Rotations:
         if stop > self._known:
             self._extend(pages_for(stop) * PAGE_TOKENS)
         return self._rows[start:stop]
+
+    def at(self, places: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+        """For positions [tokens, axes], of which each pair follows one."""
+        table = self.between(0, int(places.max()) + 1)
+        return np.take_along_axis(table, places[:, [*axes, *axes]], axis=0)
 
     def _extend(self, stop: int) -> None:
         known, pairs = self._known, len(self._rotary.frequencies)

@@ -15,11 +15,14 @@ from engine.layers.decoder import Decoder
 from engine.layers.deferral import self_contained
 from engine.placement.plan import Plan
 from engine.placement.team import Team
+from engine.runtime.image_inputs import DeepFeatures, image_features
 from engine.runtime.inputs import StepInputs, StepShape
 from engine.runtime.relay import FINISHED, HANDED_ON, PageMove, Relay, TeamMemory
+from engine.runtime.requests import PromptImage
 from engine.runtime.stages import FinalStage, MiddleStage
 from engine.runtime.step import Span
 from engine.runtime.whole_stage import WholeStage
+from engine.vision.encoder import Encoder
 
 
 class ModelRunner:
@@ -66,6 +69,8 @@ class ModelRunner:
         leads = plan.gpu and plan.gpu.first_block and not (exchange and rank)
         self._leading = MiddleStage(cpu, part, plan) if leads else None
         self._embed = self.replies.inputs.embed if self.replies else self._embedder(cpu, decoder)
+        self._encoder = Encoder(decoder.vision, team, cpu.files) if decoder.vision else None
+        self._deep = DeepFeatures(plan.step_tokens, decoder.hidden_size)
         self._load(part, on_progress or (lambda _: None))
         self._stages = [stage for stage in (self._leading, self._main) if stage]
         own_bytes = sum(len(stage.staged) for stage in self._stages)
@@ -78,10 +83,20 @@ class ModelRunner:
     def step(self, spans: Sequence[Span]) -> np.ndarray:
         shape = StepShape.of(spans, self._plan)
         tokens = chain.from_iterable(span.tokens for span in spans)
-        self._embed(np.fromiter(tokens, np.int32, shape.tokens))
+        ids = np.fromiter(tokens, np.int32, shape.tokens)
+        for rows in shape.images:
+            ids[rows] = 0
+        self._embed(ids)
+        if shape.images:
+            self._take_images(spans, shape)
         with self._leading_team(list(spans)):
             self._run(spans, shape)
         return (self._relay.logits if self._relay else self._main.result)[: shape.outputs]
+
+    def encode(self, image: PromptImage) -> np.ndarray:
+        if self._encoder is None:
+            raise ValueError("this model has no vision tower")
+        return self._encoder.features(image.digest, image.pixels)
 
     def read_page(self, page: int) -> np.ndarray:
         relay, move = self._relay, PageMove(page, outward=True)
@@ -117,6 +132,8 @@ class ModelRunner:
                 shape = StepShape.of(work, self._plan)
                 first = self._leading or self._main
                 first.inputs.hidden[: shape.tokens] = relay.hidden[: shape.tokens]
+                for rows in shape.images:
+                    self._deep.fill(rows, relay.deep_features[:, rows])
                 self._run(work, shape)
             relay.announce(FINISHED)
 
@@ -131,6 +148,13 @@ class ModelRunner:
         if self._relay:
             for rank in range(1, self._team.ranks):
                 self._relay.await_rank(rank, FINISHED)
+
+    def _take_images(self, spans: Sequence[Span], shape: StepShape) -> None:
+        for rows, features in zip(shape.images, image_features(spans), strict=True):
+            (self._leading or self._main).inputs.embed_image(shape, rows, features[0])
+            self._deep.fill(rows, features[1:])
+            if self._relay and len(self._relay.deep_features):
+                self._relay.deep_features[:, rows] = features[1:]
 
     def _claim_kv(self) -> None:
         """Every rank comes here before it touches a page: only `kv_extent` of them are in use."""
@@ -151,6 +175,7 @@ class ModelRunner:
 
     def _run(self, spans: Sequence[Span], shape: StepShape) -> None:
         main, relay, tokens = self._main, self._relay, shape.tokens
+        self._deep.rows = shape.images
         if self._leading:
             self._leading.inputs.describe(spans, shape)
             self._leading.run(shape)
@@ -160,6 +185,7 @@ class ModelRunner:
             relay.announce(HANDED_ON)
         main.inputs.describe(spans, shape)
         main.run(shape)
+        self._deep.rows = ()
         if relay and isinstance(main, FinalStage):
             relay.logits[: shape.outputs, self._vocabulary] = main.result[: shape.outputs]
         elif relay:
@@ -195,10 +221,15 @@ class ModelRunner:
         first = plan.gpu.first_block if plan.gpu else 0
         blocks = self_contained(part.blocks[:first]) + self_contained(part.blocks[first:])
         shares = team.expert_shares(rank, part)
+        keeps_residual = rank == 0 or not team.shares
+        levels = part.vision.levels if part.vision and keeps_residual else 0
+        earlier = team.cuts[rank - 1] if team.cuts and rank else 0
         for index, (block, experts) in enumerate(zip(blocks, shares, strict=True)):
             stage = self._leading if index < first else self._main
             if stage:
-                stage.load(block, Allotment(plan.kv_pages, experts, rank == 0 or not team.shares))
+                stage.load(block, Allotment(plan.kv_pages, experts, keeps_residual))
+                if (level := earlier + index + 1) < levels:
+                    stage.layers[-1] = self._deep.after(stage.layers[-1], stage.ops, level)
             on_progress((index + 1) / len(part.blocks))
 
     def _warm_up(self) -> None:

@@ -10,6 +10,7 @@ from engine.kernels.ops import PAGE_TOKENS, SMALL_STEP
 from engine.placement.plan import Plan
 from engine.runtime.batching import Batcher
 from engine.runtime.generation import Generation
+from engine.runtime.images import ImageLayout
 from engine.runtime.prefix_cache import PrefixCache
 from engine.runtime.prefix_tree import FULL_PAGE
 from engine.runtime.requests import Event, Finished, Prefilled, Request, Sampled
@@ -208,7 +209,8 @@ class Scheduler:
             start, stop = each.lease.length, each.lease.length + tokens
             self.cache.provide(each.lease, stop)
             outputs = max(0, stop - each.next_output)
-            spans.append(Span(each.tokens[start:stop], start, each.lease.pages, outputs))
+            span = Span(each.tokens[start:stop], start, each.lease.pages, outputs)
+            spans.append(self._with_images(span, each.images) if each.request.images else span)
         self._upkeep_seconds, self._timed = min(self._upkeep_seconds, 0), self._clock()
         replies = self._runner.replies if len(shares) <= SMALL_STEP else None
         if replies and not any(each.needs_logits for each in shares):
@@ -229,6 +231,16 @@ class Scheduler:
         if read:
             self._prompt_rate.note(seconds, read)
         self._reply_rate.note(seconds, self._totals.generated_tokens - generated)
+
+    def _with_images(self, span: Span, layout: ImageLayout) -> Span:
+        """Only here is an image encoded, so one whose tokens were all cached never is."""
+        met = layout.within(span.start, span.start + len(span.tokens))
+        return replace(
+            span,
+            lag=layout.lag_at(span.start),
+            grids=[grid for grid, _ in met],
+            features=[self._runner.encode(image) for _, image in met],
+        )
 
     def _take_tokens(self, streak: Streak, go_on: bool) -> None:
         tokens, finished = streak.finish(), self._clock()

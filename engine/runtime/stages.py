@@ -53,7 +53,7 @@ class Stage(ABC):
         return self.ops.host_array((size,), "uint8") if size else np.zeros(0, np.uint8)
 
     def run(self, shape: StepShape) -> None:
-        if shape.tokens > SMALL_STEP:
+        if shape.tokens > SMALL_STEP or shape.images:
             self.ops.run(partial(self._forward, shape))
         else:
             self._replay_for(shape)()

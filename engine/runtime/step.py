@@ -7,6 +7,8 @@ from typing import Protocol
 import numpy as np
 
 from engine.kernels.ops import Draw, ExpertCounts
+from engine.runtime.images import Grid
+from engine.runtime.requests import PromptImage
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,10 @@ class Span:
     start: int  # how many of the sequence's tokens its pages already hold
     pages: Sequence[int]  # enough for start + len(tokens)
     outputs: int  # logits are wanted for this many of the last tokens
+    lag: int = 0  # of its positions behind its indices, from earlier images
+    # The images that it has tokens of, and on rank 0 their features. Those tokens' ids are unused.
+    grids: Sequence[Grid] = ()
+    features: Sequence[np.ndarray] = ()
 
 
 class ReplySteps(Protocol):
@@ -53,6 +59,9 @@ class StepRunner(Protocol):
 
     def step(self, spans: Sequence[Span]) -> np.ndarray:
         """Return float32 logits, a row for each output, valid until the next step."""
+
+    def encode(self, image: PromptImage) -> np.ndarray:
+        """Its features: float32 [levels, tokens, hidden]."""
 
     def read_page(self, page: int) -> np.ndarray:
         """A new array of `page_bytes` bytes."""

@@ -6,7 +6,7 @@ from engine.kernels.cpu import CpuOps
 from engine.kernels.ops import SMALL_STEP, Buffer, DeviceOps
 from engine.layers.decoder import Decoder
 from engine.placement.plan import Plan
-from engine.runtime.inputs import StepInputs
+from engine.runtime.inputs import StepInputs, StepShape
 
 
 class TokenInputs(StepInputs):
@@ -25,6 +25,8 @@ class TokenInputs(StepInputs):
             self._table = data.view(np.float32).reshape(-1, size // 4)
             self._packed = ops.host_array((plan.step_tokens, size // 4), "float32")
             self._unpack = ops.row_decoder(table, scale)
+        if packs and decoder.vision:
+            self._images = ops.host_array((plan.step_tokens, decoder.hidden_size), "float32")
 
     def embed(self, tokens: np.ndarray) -> None:
         cpu, count = self._cpu, len(tokens)
@@ -33,8 +35,13 @@ class TokenInputs(StepInputs):
         else:
             cpu.run(lambda: cpu.take_rows(self._table, tokens, self._packed[:count]))
 
-    def _upload_hidden(self, out: Buffer) -> None:
+    def embed_image(self, shape: StepShape, rows: slice, features: np.ndarray) -> None:
+        (self.hidden if shape.tokens <= len(self.hidden) else self._images)[rows] = features
+
+    def _upload_hidden(self, shape: StepShape, out: Buffer) -> None:
         if len(out) <= len(self.hidden):
-            super()._upload_hidden(out)
-        else:
-            self._unpack(self._packed[: len(out)], out)
+            super()._upload_hidden(shape, out)
+            return
+        self._unpack(self._packed[: len(out)], out)
+        for rows in shape.images:
+            self._ops.upload(self._images[rows], out[rows])

@@ -166,6 +166,7 @@ def _add_reports(app: FastAPI, service: Service) -> None:
             report |= {
                 "model": resident.entry.name,
                 "context": engine.context,
+                "reads_images": engine.reads_images,
                 "failure": engine.failure,
                 "pids": engine.pids,
                 "placement": engine.placement.table(),

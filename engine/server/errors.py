@@ -59,7 +59,7 @@ def refusal(error: EngineError, spellings: Mapping[str, str]) -> HttpError:
     """`spellings` has the client's names for the engine's fields, such as `messages[2]`."""
     field = error.field if isinstance(error, RequestError) else "messages"
     if head := _HEAD.match(field):
-        field = spellings.get(head[0]) or spellings.get(head[1]) or field
+        field = spellings.get(field) or spellings.get(head[0]) or spellings.get(head[1]) or field
     if isinstance(error, PromptTooLongError):
         # Agents look for these words, or for the code, to compact a conversation.
         message = (

@@ -67,6 +67,7 @@ class Exchange(Response):
         body.clear()
         if isinstance(asked, Question):
             async with self._service.library.use(asked.model) as (_, engine):
+                await self._service.images.fill(asked.links if engine.reads_images else ())
                 return await _check(lambda: encode_json(asked.answer(engine)), asked.spellings)
         self._reply = reply = asked
         if not reply.generation.stream:
@@ -85,6 +86,7 @@ class Exchange(Response):
         with service.places(generation.choices - 1):
             async with service.library.use(generation.model) as (entry, engine):
                 reply.model, reply.engine = entry.name, engine
+                await service.images.fill(generation.links if engine.reads_images else ())
                 reply.prepared = await _check(
                     lambda: generation.prepare(engine, service.defaults), generation.spellings
                 )

@@ -39,6 +39,13 @@ SERVER_FLAGS = (
         "let web pages of this origin use the server; may be given again",
         repeats=True,
     ),
+    Flag(
+        "allow-image-host",
+        str,
+        "HOST",
+        "fetch images by URL from this host, or with * from any public one; may be given again",
+        repeats=True,
+    ),
     Flag("served-model-name", str, "NAME", "what clients call the model", ("alias",)),
     Flag("model-dir", str, "FOLDER", "list the models in this folder"),
     Flag("model-name", str, "NAME", "the one among them to start with"),

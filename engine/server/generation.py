@@ -12,6 +12,7 @@ from engine.api.prepared import Prepared
 from engine.api.stream import Stream
 from engine.server.body import Json
 from engine.server.errors import HttpError
+from engine.server.image_links import ImageLink
 
 # A server-sent event's data, or the finished text of one.
 Frame: TypeAlias = Json | str
@@ -29,6 +30,7 @@ class Generation:
     stream: bool = False
     # The client's names for the engine's fields, where they differ.
     spellings: dict[str, str] = field(default_factory=dict)
+    links: Sequence[ImageLink] = ()  # to be fetched before `prepare`
 
     @property
     def choices(self) -> int:

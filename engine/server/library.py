@@ -96,7 +96,7 @@ class Library:
 
     def _switch(self, entry: Entry) -> None:
         if entry != self.catalog.first:  # a damaged file should not cost the model that is loaded
-            describe_layers(open_files(entry.source, Settings(), None), Settings())
+            describe_layers(open_files(entry.source, Settings(vision=False), None), Settings())
         leaving, self.resident, self._loading = self.resident, None, None
         if leaving:  # first, since the planner counts free memory
             leaving.engine.close()

@@ -7,6 +7,7 @@ from typing import Any
 
 from engine.api.events import Usage
 from engine.server.errors import HttpError
+from engine.server.image_links import ImageFetcher
 from engine.server.library import Library
 from engine.server.limits import DEFAULT_MAX_QUEUE, KEEP_ALIVE_SECONDS
 from engine.server.metrics import Metrics
@@ -20,6 +21,7 @@ class Service:
     defaults: dict[str, Any] = field(default_factory=dict)  # the engine's options
     max_queue: int = DEFAULT_MAX_QUEUE
     keep_alive_seconds: float = KEEP_ALIVE_SECONDS
+    images: ImageFetcher = field(default_factory=ImageFetcher)
 
     def __post_init__(self) -> None:
         self.places_taken = 0

@@ -10,6 +10,7 @@ from engine.api.stream import Stream
 from engine.errors import EngineError
 from engine.runtime.requests import PromptTooLongError
 from engine.terminal import saved_chat
+from engine.terminal.attachments import Messages, Part, compose, image_part, text_in
 from engine.terminal.interrupts import Interrupts
 from engine.terminal.reply import describe_usage, print_reply
 from engine.terminal.status import Status
@@ -18,6 +19,7 @@ HELP = """\
 /clear       start a new chat
 /retry       answer the last message again
 /think       switch reasoning; or /think on, off, low, medium or high
+/image FILE  send an image with the next message
 /save FILE   write the chat to a file
 /load FILE   go on with a saved chat
 /exit        leave (or Ctrl-D)
@@ -28,8 +30,6 @@ SHOWN = 500  # characters of a loaded chat's end
 
 # What /think takes, with the reasoning effort that each stands for.
 THINKING = {"on": "medium", "off": "none", "low": "low", "medium": "medium", "high": "high"}
-
-Messages = list[dict[str, str]]
 
 
 class ChatSession:
@@ -42,6 +42,7 @@ class ChatSession:
         self._status = status
         self._messages = opening
         self._history: list[int] = []  # the ids of the last prompt and reply
+        self._images: list[Part] = []  # for the next message
         self._retries = 0
         self._interrupts = Interrupts()
 
@@ -73,11 +74,13 @@ class ChatSession:
         if not is_command(line):
             self._send(line[1:] if line[:2] == "//" and line[2:3].isalpha() else line)
         elif word in ("/save", "/load"):
-            path = _path(word, rest)
+            path = _path(word, rest, "chat.json")
             try:
                 (self._save if word == "/save" else self._load)(path)
             except OSError as error:
                 raise EngineError(f"Cannot {word[1:]} {path}: {error.strerror}.") from None
+        elif word == "/image":
+            self._attach(_path(word, rest, "photo.jpg"))
         elif word == "/think":
             self._think(rest.strip().lower())
         elif word not in ("/help", "/clear", "/retry"):
@@ -87,7 +90,7 @@ class ChatSession:
         elif rest:
             raise EngineError(f"{word} takes nothing after it.")
         elif word == "/clear":
-            self._messages, self._history = self._opening, []
+            self._messages, self._history, self._images = self._opening, [], []
             self._status.note("[New chat.]")
         else:
             self._retry()
@@ -105,13 +108,22 @@ class ChatSession:
         self._options["reasoning_effort"] = THINKING[level]
         self._status.note(f"[Reasoning is {level}.]")
 
+    def _attach(self, path: Path) -> None:
+        if not path.is_file():
+            raise EngineError(f"{path} is not a file. Check the name.")
+        part = image_part(path)
+        self._engine.prepare_chat([{"role": "user", "content": [part]}])  # to refuse it now
+        self._images.append(part)
+        self._status.note(f"[{path.name} goes with the next message.]")
+
     def _send(self, text: str) -> None:
-        earlier = self._messages
+        earlier, unanswered = self._messages, None
         if earlier and earlier[-1]["role"] == "user":
             # That one was never answered, and many templates insist that the roles alternate.
-            earlier, text = earlier[:-1], f"{earlier[-1]['content']}\n\n{text}"
+            earlier, unanswered = earlier[:-1], earlier[-1]["content"]
+        content, self._images = compose(unanswered, self._images, text), []
         self._retries = 0
-        self._answer([*earlier, {"role": "user", "content": text}], keep_unanswered=True)
+        self._answer([*earlier, {"role": "user", "content": content}], keep_unanswered=True)
 
     def _retry(self) -> None:
         asked = [i for i, message in enumerate(self._messages) if message["role"] == "user"]
@@ -169,7 +181,7 @@ class ChatSession:
         self._messages, self._history = saved_chat.load(path), []
         self._status.note(f"[Loaded {_count(self._messages)} from {path}.]")
         if self._messages:
-            role, content = self._messages[-1]["role"], self._messages[-1]["content"]
+            role, content = self._messages[-1]["role"], text_in(self._messages[-1]["content"])
             self._status.note(f"{role}: {'...' * (len(content) > SHOWN)}{content[-SHOWN:]}")
 
 
@@ -178,13 +190,13 @@ def is_command(line: str) -> bool:
     return re.fullmatch(r"/[A-Za-z]+( .*)?", line.strip()) is not None
 
 
-def _path(command: str, text: str) -> Path:
+def _path(command: str, text: str, example: str) -> Path:
     """Quotes come with a path that is dragged in or copied from Explorer."""
     name = text.strip()
     if len(name) > 1 and name[0] == name[-1] and name[0] in "'\"":
         name = name[1:-1]
     if not name or "\0" in name:
-        raise EngineError(f"Name a file: {command} chat.json")
+        raise EngineError(f"Name a file: {command} {example}")
     try:
         return Path(name).expanduser()
     except RuntimeError:  # ~ before something that is no user's name

@@ -25,6 +25,8 @@ class Chat:
     reasoning_effort: str | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
     prefill: bool = False  # the reply goes on from the last message
+    # Writes control tokens in place of the marks that stand for images in the messages.
+    spell_images: Callable[[str], str] = str
 
 
 class Prompt(NamedTuple):
@@ -82,9 +84,9 @@ class ChatFormat:
         variables = {**_switches(chat.reasoning_effort), **variables}
         if tools:
             variables["tools"] = tools
-        if chat.prefill:
-            return self._continued(messages, variables, chat.reasoning_effort)
-        return self._opened(messages, variables, chat.reasoning_effort)
+        write = self._continued if chat.prefill else self._opened
+        prompt = write(messages, variables, chat.reasoning_effort)
+        return prompt._replace(text=chat.spell_images(prompt.text))
 
     def _opened(self, messages: list[Message], variables: Message, effort: str | None) -> Prompt:
         text, row = self._render(messages, variables), self._traits.reasoning_format

@@ -6,6 +6,7 @@ import torch
 
 from engine.formats import FORMATS
 from engine.kernels.gpu import (
+    addition,
     attention,
     dense,
     embedding,
@@ -227,6 +228,7 @@ class Catalogue:
                 routing.route(logits, gating, self._routing(w, tokens)),
                 rows.take_rows(hidden, first, taken),
                 rows.clear(taken),
+                addition.add(hidden, taken),
                 rows.copy(hidden, taken, hidden.numel()),
             ]
         )

@@ -17,7 +17,7 @@ NOT_CHATS = {
     "other json": b'{"messages": []}',
     "nested": b"[" * 100_000,
     "utf-16": json.dumps(HEADER | {"messages": []}).encode("utf-16"),
-    "newer": json.dumps(HEADER | {"version": 2, "messages": []}).encode(),
+    "newer": json.dumps(HEADER | {"version": 3, "messages": []}).encode(),
     "no messages": json.dumps(HEADER).encode(),
     "bad role": json.dumps(HEADER | {"messages": [{"role": [], "content": ""}]}).encode(),
     "no content": json.dumps(HEADER | {"messages": [{"role": "user"}]}).encode(),

@@ -12,6 +12,7 @@ from engine.kernels.cpu import CpuOps
 from engine.kernels.exchange import Exchange
 from engine.kernels.gpu import attention, dense, embedding, latent_attention, sampling, waits
 from engine.kernels.gpu import rows as row_ops
+from engine.kernels.gpu.addition import add
 from engine.kernels.gpu.cache.hand_off import time_hand_offs
 from engine.kernels.gpu.decoders import row_type
 from engine.kernels.gpu.dense import Matrix
@@ -177,6 +178,9 @@ class GpuOps:
         self._trace.add(
             row_ops.copy(source, self.pinned.alias(out, torch.int32), _words(out, source))
         )
+
+    def add_rows(self, source: np.ndarray, out: torch.Tensor) -> None:
+        self._trace.add(add(self.pinned.alias(source, torch.float32), out))
 
     def take_rows(self, x: torch.Tensor, rows: torch.Tensor, out: torch.Tensor) -> None:
         self._trace.add(row_ops.take_rows(x, rows, out))

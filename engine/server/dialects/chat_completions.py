@@ -15,7 +15,7 @@ from engine.api.events import (
 )
 from engine.api.stream import Stream
 from engine.server.body import Field, Json
-from engine.server.dialects.chat_parts import ChatParts, text_of, tool_call
+from engine.server.dialects.chat_parts import ChatParts, parts_of, tool_call
 from engine.server.dialects.openai import FINISH_REASONS, ChoicesReply, read_samples, token_logprobs
 from engine.server.dialects.options import OptionReader
 from engine.server.generation import Frame, Generation
@@ -55,7 +55,7 @@ def _read_message(chat: ChatParts, message: Field) -> None:
     chat.add_message(
         message,
         role,
-        None if calls and not content else text_of(content, from_tool=role == "tool"),
+        None if calls and not content else parts_of(content, from_tool=role == "tool"),
         name=message["name"].text(""),
         reasoning_content=(message["reasoning_content"] or message["reasoning"]).text(""),
         tool_calls=calls,

@@ -8,7 +8,7 @@ from engine.api.events import Event, Finish, Progress
 from engine.api.stream import Stream
 from engine.server.body import Field, Json
 from engine.server.dialects.blocks import Block, BlocksReply
-from engine.server.dialects.chat_parts import ChatParts, part_text, text_of, tool_call
+from engine.server.dialects.chat_parts import ChatParts, Part, read_part, text_of, tool_call
 from engine.server.dialects.options import OptionReader
 from engine.server.errors import HttpError
 from engine.server.generation import Frame, Generation, new_id
@@ -70,13 +70,13 @@ def _read_message(chat: ChatParts, message: Field, definitions: dict[str, str]) 
     if not isinstance(content.value, list):
         chat.add_message(message, role, text_of(content))
         return
-    texts, thoughts, calls, has_results = [], [], [], False
+    parts, thoughts, calls, has_results = [], [], [], False
     for block in content:
         match role, block["type"].text():
             case "user", "tool_result":
                 has_results = True
                 id = block["tool_use_id"].text()
-                chat.add_message(block, "tool", _result_text(block, definitions), tool_call_id=id)
+                chat.add_message(block, "tool", _result(block, definitions), tool_call_id=id)
             case "assistant", "tool_use":
                 calls.append(tool_call(block["id"], block["name"].text(), block["input"].mapping()))
             case "assistant", "thinking":
@@ -84,25 +84,24 @@ def _read_message(chat: ChatParts, message: Field, definitions: dict[str, str]) 
             case "assistant", "redacted_thinking":
                 pass
             case _:
-                texts.append(part_text(block))
-    if texts or not has_results:
+                parts.append(read_part(block))
+    if parts or not has_results:
         reasoning = "\n".join(thoughts)
-        chat.add_message(
-            message, role, "\n".join(texts), reasoning_content=reasoning, tool_calls=calls
-        )
+        chat.add_message(message, role, parts, reasoning_content=reasoning, tool_calls=calls)
 
 
-def _result_text(block: Field, definitions: dict[str, str]) -> str:
-    def read(part: Field) -> str:
+def _result(block: Field, definitions: dict[str, str]) -> list[Part]:
+    def read(part: Field) -> Part:
         if part["type"].value != "tool_reference":
-            return part_text(part, from_tool=True)
+            return read_part(part, from_tool=True)
         name = part["tool_name"].text()
         return definitions.pop(name, name)  # once is enough
 
     content = block["content"]
-    text = "\n".join(map(read, content)) if isinstance(content.value, list) else text_of(content)
-    unmarked = block["is_error"].flag() and "error" not in text[:40].lower()
-    return f"Error: {text}" if unmarked else text
+    parts = list(map(read, content)) if isinstance(content.value, list) else [text_of(content)]
+    text, *rest = parts if parts and isinstance(parts[0], str) else ["", *parts]
+    unmarked = block["is_error"].flag() and "error" not in str(text)[:40].lower()
+    return [f"Error: {text}", *rest] if unmarked else parts
 
 
 def _read_tools(chat: ChatParts, tools: Field) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from engine.server.body import Field, Json
-from engine.server.dialects.chat_parts import ChatParts, text_of, tool_call
+from engine.server.dialects.chat_parts import ChatParts, parts_of, text_of, tool_call
 from engine.server.dialects.options import OptionReader
 from engine.server.dialects.response_store import ResponseStore
 from engine.server.errors import HttpError
@@ -101,7 +101,7 @@ class ResponsesRequest:
             case "custom_tool_call":
                 self._add_call(item, {CUSTOM_PARAMETER: item["input"].text()})
             case "function_call_output" | "custom_tool_call_output":
-                result, id = text_of(item["output"], from_tool=True), item["call_id"].text("")
+                result, id = parts_of(item["output"], from_tool=True), item["call_id"].text("")
                 self._chat.add_message(item, "tool", result, tool_call_id=id)
             case "additional_tools" | "tool_search_output":
                 self._read_tools(item["tools"])
@@ -115,7 +115,7 @@ class ResponsesRequest:
         if role == "assistant":
             _append(self._assistant_turn(item), "content", text_of(content))
         else:
-            self._chat.add_message(item, role, text_of(content))
+            self._chat.add_message(item, role, parts_of(content))
 
     def _add_call(self, item: Field, arguments: str | Json) -> None:
         call = tool_call(item["call_id"], _name_in(item), arguments)

@@ -1,6 +1,6 @@
 """Counting and spelling tokens, without running the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from engine.api.engine import Engine
@@ -9,6 +9,7 @@ from engine.server.dialects import chat_completions, messages
 from engine.server.dialects.response_store import ResponseStore
 from engine.server.dialects.responses_request import ResponsesRequest
 from engine.server.generation import Generation
+from engine.server.image_links import ImageLink
 
 # What the engine may call the input, when it refuses it.
 _INPUTS = ("messages", "prompt")
@@ -18,6 +19,7 @@ class Question(NamedTuple):
     model: str
     answer: Callable[[Engine], Json]
     spellings: dict[str, str]
+    links: Sequence[ImageLink] = ()
 
 
 def count_message_tokens(body: Field) -> Question:
@@ -63,7 +65,7 @@ def _about(chat: Generation, describe: Callable[[Engine, list[int]], Json]) -> Q
     def answer(engine: Engine) -> Json:
         return describe(engine, engine.chat_tokens(chat.messages, **chat.options))
 
-    return Question(chat.model, answer, chat.spellings)
+    return Question(chat.model, answer, chat.spellings, chat.links)
 
 
 def _listing(engine: Engine, ids: list[int]) -> Json:

@@ -2,6 +2,9 @@
 
 const $ = (id) => document.getElementById(id);
 const POLL_MILLISECONDS = 1000;
+// Every turn sends all of the chat's images, and a request's size is limited.
+const LARGE_IMAGE_BYTES = 2 ** 21;
+const MOST_IMAGE_PIXELS = 2 ** 22;
 let messages = [];
 let running = null; // the AbortController of the reply that is being read
 let listedFor; // the model that was loaded when the list was last read
@@ -89,10 +92,53 @@ function show(view, { choices: [choice], usage }) {
   }
 }
 
-async function send(content) {
+async function dataUrlOf(file) {
+  const bitmap = await createImageBitmap(file); // upright, and an error if it is no image
+  if (file.size <= LARGE_IMAGE_BYTES && $("files").accept.split(",").includes(file.type)) {
+    const reader = new FileReader();
+    await new Promise((done) => Object.assign(reader, { onloadend: done }).readAsDataURL(file));
+    return reader.result;
+  }
+  const scale = Math.min(1, Math.sqrt(MOST_IMAGE_PIXELS / (bitmap.width * bitmap.height)));
+  const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.ceil(side * scale));
+  const canvas = Object.assign(document.createElement("canvas"), { width, height });
+  const pen = canvas.getContext("2d");
+  Object.assign(pen, { fillStyle: "white", imageSmoothingQuality: "high" });
+  pen.fillRect(0, 0, width, height);
+  pen.drawImage(bitmap, 0, 0, width, height);
+  return canvas.toDataURL("image/jpeg", 0.92);
+}
+
+function addImage(parent, src) {
+  Object.assign(add(parent, "img"), { src, alt: "Image" });
+}
+
+function attach(url) {
+  const button = Object.assign(add($("attached"), "button"), { title: "Remove this image" });
+  button.onclick = () => button.remove();
+  addImage(button, url);
+}
+
+async function attachFiles(files) {
+  for (const file of [...files]) {
+    try {
+      attach(await dataUrlOf(file));
+    } catch {
+      following(() => add($("turns"), "div", `${file.name} is not an image.`, "footnote error"));
+    }
+  }
+}
+
+const attachedImages = () => [...$("attached").querySelectorAll("img")].map(({ src }) => src);
+
+async function send(text, images) {
   const chat = messages;
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  const content = images.length ? [...parts, { type: "text", text }] : text;
   const question = { role: "user", content };
-  add($("turns"), "div", content, "turn user");
+  const turn = add($("turns"), "div", "", "turn user");
+  images.forEach((url) => addImage(turn, url));
+  turn.append(text);
   const view = addReply();
   $("turns").scrollTop = $("turns").scrollHeight;
   running = new AbortController();
@@ -112,7 +158,8 @@ async function send(content) {
   if (answer || reasoning) {
     chat.push(question, { role: "assistant", content: answer, reasoning_content: reasoning });
   } else if (chat === messages) {
-    $("prompt").value ||= content; // so that it can be sent again
+    $("prompt").value ||= text; // so that it can be sent again
+    images.forEach(attach);
   }
 }
 
@@ -164,6 +211,7 @@ async function refresh() {
     state = status.state;
     $("state").title = status.failure ?? "";
     if (!$("model").length || (status.model && status.model !== listedFor)) await listModels(status);
+    $("attach").hidden = !(status.reads_images || status.switches);
     showPlacement(status.placement ?? "");
     if (status.statistics) showStatistics(status);
   } catch {
@@ -175,13 +223,28 @@ async function refresh() {
 
 $("composer").onsubmit = (event) => {
   event.preventDefault();
-  const content = $("prompt").value;
+  const [text, images] = [$("prompt").value, attachedImages()];
   if (running) {
     running.abort();
-  } else if (content.trim()) {
+  } else if (text.trim() || images.length) {
     $("prompt").value = "";
-    send(content);
+    $("attached").replaceChildren();
+    send(text, images);
   }
+};
+$("attach").onclick = () => $("files").click();
+$("files").onchange = () => {
+  attachFiles($("files").files);
+  $("files").value = "";
+};
+$("prompt").onpaste = ({ clipboardData: pasted }) => {
+  // Office programs offer a picture of the text that was copied, too.
+  if (!$("attach").hidden && !pasted.getData("text/plain")) attachFiles(pasted.files);
+};
+document.ondragover = document.ondrop = (event) => {
+  if ($("attach").hidden || !event.dataTransfer.types.includes("Files")) return;
+  event.preventDefault();
+  if (event.type === "drop") attachFiles(event.dataTransfer.files);
 };
 $("prompt").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -192,6 +255,7 @@ $("clear").onclick = () => {
   running?.abort();
   messages = [];
   $("turns").replaceChildren();
+  $("attached").replaceChildren();
 };
 $("key-form").onsubmit = (event) => {
   event.preventDefault();

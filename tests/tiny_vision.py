@@ -1,0 +1,119 @@
+"""A tiny Qwen3-VL, laid out as the published ones are, and images to show it."""
+
+import base64
+import io
+import json
+
+import numpy as np
+from PIL import Image
+
+from tests.tiny_models import TOKENS, tiny_model
+
+SPELLINGS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+START, PAD, END = range(len(TOKENS), len(TOKENS) + 3)
+TOWER = {
+    "depth": 3,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_heads": 2,
+    "patch_size": 4,
+    "spatial_merge_size": 2,
+    "temporal_patch_size": 2,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 25,
+    "deepstack_visual_indexes": [0, 1],
+    "hidden_act": "gelu_pytorch_tanh",
+}
+PREPROCESSING = {
+    "size": {"shortest_edge": 4 * 64, "longest_edge": 96 * 64},
+    "patch_size": 4,
+    "merge_size": 2,
+    "temporal_patch_size": 2,
+    "image_mean": [0.5, 0.4, 0.6],
+    "image_std": [0.5, 0.3, 0.4],
+}
+
+
+def write_vision_model(folder, experts=False, dtype="F32", **settings):
+    """With `experts`, every token takes all four, so that no routing is a near-tie."""
+    rope = {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+    settings |= {"num_hidden_layers": 4, "rope_scaling": rope}
+    if experts:
+        settings |= {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
+    model = tiny_model("qwen3_moe" if experts else "qwen3", **settings)
+    family = "qwen3_vl_moe" if experts else "qwen3_vl"
+    text = {key: value for key, value in model.config.items() if key != "architectures"}
+    model.config = {
+        "architectures": [f"Qwen3VL{'Moe' * experts}ForConditionalGeneration"],
+        "model_type": family,
+        "text_config": text | {"model_type": f"{family}_text"},
+        "vision_config": TOWER,
+        "image_token_id": PAD,
+        "vision_start_token_id": START,
+        "vision_end_token_id": END,
+        "tie_word_embeddings": False,
+    }
+    model.weights = _language_weights(model.weights) | _tower_weights()
+    model.write_safetensors(folder, dtype)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    for id, spelling in enumerate(SPELLINGS, START):
+        tokenizer["added_tokens"] += [
+            tokenizer["added_tokens"][0] | {"id": id, "content": spelling}
+        ]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
+    (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSING), encoding="utf-8")
+    return folder
+
+
+def _language_weights(weights):
+    renamed = {name.replace("model.", "model.language_model."): v for name, v in weights.items()}
+    stacks = {}
+    for name in [name for name in renamed if ".experts." in name]:
+        stem, _, role, _ = name.rsplit(".", 3)
+        stacks.setdefault(stem, {}).setdefault(role, []).append(renamed.pop(name).T)
+    for stem, roles in stacks.items():
+        both = np.concatenate([roles["gate_proj"], roles["up_proj"]], axis=2)
+        renamed[f"{stem}.gate_up_proj"] = np.ascontiguousarray(both)
+        renamed[f"{stem}.down_proj"] = np.ascontiguousarray(roles["down_proj"])
+    return renamed
+
+
+def _tower_weights():
+    width, inner, merged = 48, 72, 192
+    layers = {"patch_embed.proj": (width, 3, 2, 4, 4)}
+    for n in range(TOWER["depth"]):
+        own = {"norm1": (width,), "norm2": (width,), "attn.qkv": (3 * width, width)}
+        own |= {"attn.proj": (width, width)}
+        own |= {"mlp.linear_fc1": (inner, width), "mlp.linear_fc2": (width, inner)}
+        layers |= {f"blocks.{n}.{name}": shape for name, shape in own.items()}
+    for stem in ("merger", "deepstack_merger_list.0", "deepstack_merger_list.1"):
+        layers[f"{stem}.norm"] = (width if stem == "merger" else merged,)
+        layers |= {f"{stem}.linear_fc1": (merged, merged), f"{stem}.linear_fc2": (64, merged)}
+    rng = np.random.default_rng(1)
+    weights = {"pos_embed.weight": rng.normal(0, 1, (25, width))}
+    for stem, shape in layers.items():
+        values = rng.normal(0, np.prod(shape[1:]) ** -0.5, shape)
+        weights[f"{stem}.weight"] = values if len(shape) > 1 else 1 + values / 4
+        weights[f"{stem}.bias"] = rng.normal(0, 0.2, shape[0])
+    return {f"model.visual.{name}": each.astype(np.float32) for name, each in weights.items()}
+
+
+def picture(width, height, seed=0):
+    values = np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8)
+    return Image.fromarray(values)
+
+
+def saved(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def data_url(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def showing(*parts):
+    """A user's message, of texts and images."""
+    kinds = ("text" if isinstance(part, str) else "image" for part in parts)
+    content = [{"type": kind, kind: part} for kind, part in zip(kinds, parts, strict=True)]
+    return {"role": "user", "content": content}
