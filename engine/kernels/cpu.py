@@ -28,7 +28,7 @@ from engine.kernels.ops import (
 from engine.native import native
 from engine.weights import StoredTensor
 
-INSTRUCTION_SETS = ("avx512", "avx_vnni", "avx2", "plain")
+INSTRUCTION_SETS = ("amx", "avx512", "avx_vnni", "avx2", "plain")
 _LARGE_PAGE = 2 << 20
 _ARENA_PIECE = 64 << 20
 

@@ -60,17 +60,26 @@ class Bench:
         self.ops.run(lambda: self.ops.linear(operand, [matrix], out))
         return self.get(out)
 
+    @property
+    def on_amx(self):
+        return not self.on_gpu and self.ops.instruction_set.endswith("amx")
+
     def rounds(self, format, tokens):
-        return FORMATS[format].quantised and not (self.on_gpu and tokens > SMALL_STEP)
+        narrow_floats = (self.on_gpu or self.on_amx) and tokens > SMALL_STEP
+        return FORMATS[format].quantised and not narrow_floats
 
     def tolerance(self, format, tokens):
         if self.on_gpu and tokens > SMALL_STEP:
             return 3e-3  # float16 operands
+        if self.on_amx and tokens > SMALL_STEP and FORMATS[format].quantised:
+            return 8e-3  # bfloat16 operands, or int8 for an expert with few tokens
         # An activation halfway between two levels may go either way.
         return 2e-3 if FORMATS[format].quantised else 1e-5
 
 
-@pytest.fixture(params=[*INSTRUCTION_SETS, pytest.param("triton", marks=pytest.mark.triton)])
+@pytest.fixture(
+    params=[*INSTRUCTION_SETS, "plain_amx", pytest.param("triton", marks=pytest.mark.triton)]
+)
 def bench(request, tmp_path):
     rng = np.random.default_rng(0)
     if request.param == "triton":
@@ -79,7 +88,7 @@ def bench(request, tmp_path):
 
         ops = make_gpu_ops(CpuOps(2, step_tokens=STEP_TOKENS), STEP_TOKENS)
         return Bench(ops, True, not HAS_CUDA, tmp_path, rng)
-    if request.param not in native.instruction_sets():
+    if request.param not in (*native.instruction_sets(), "plain_amx"):
         pytest.skip(f"this CPU has no {request.param}")
     ops = CpuOps(3, step_tokens=STEP_TOKENS, instruction_set=request.param)
     return Bench(ops, False, False, tmp_path, rng)

@@ -83,7 +83,8 @@ def test_ragged_steps_match_whole_sequences(
     if normed:
         heads = replace(heads, query_norm=bench.put(norms[0]), key_norm=bench.put(norms[1]))
 
-    assert sequences.worst_error(bench.ops.attention, [qkv], heads, expected) < 5e-3
+    error = sequences.worst_error(bench.ops.attention, [qkv], heads, expected)
+    assert error < (2e-2 if bench.on_amx else 5e-3)
 
 
 # Sizes are those of LatentHeads: queries, plain, rotated, value, latent. `before` is the number of
@@ -123,7 +124,14 @@ def test_latent_attention(bench, sizes, before, formats, interleaved, steps):
     error = sequences.worst_error(ops.latent_attention, [queries, latents], heads, expected)
 
     # What is rounded to int8 depends on whether the back end absorbs or expands.
-    assert error < (3e-2 if FORMATS[formats[0]].quantised else 5e-3)
+    assert error < (3e-2 if FORMATS[formats[0]].quantised or bench.on_amx else 5e-3)
+
+
+def test_long_latent_spans_expand_in_several_stretches(bench):
+    if bench.on_gpu:
+        pytest.skip("too slow in the interpreter")
+    steps = [(900, 0), (230, 2), (20, 0)]
+    test_latent_attention(bench, (2, 32, 32, 32, 96), 0, ("F16", "F16"), True, steps)
 
 
 def test_a_norm_of_leading_columns(bench):
