@@ -130,7 +130,7 @@ def test_latent_attention(bench, sizes, before, formats, interleaved, steps):
 def test_long_latent_spans_expand_in_several_stretches(bench):
     if bench.on_gpu:
         pytest.skip("too slow in the interpreter")
-    steps = [(900, 0), (230, 2), (20, 0)]
+    steps = [(300, 0)] * 3 + [(230, 2), (20, 0)]
     test_latent_attention(bench, (2, 32, 32, 32, 96), 0, ("F16", "F16"), True, steps)
 
 
