@@ -1,5 +1,6 @@
 """What only the CPU back end promises."""
 
+import time
 from dataclasses import replace
 
 import gguf
@@ -88,13 +89,13 @@ def test_zeros_stay_zero_and_a_nan_is_not_hidden(ops, tmp_path):
 
 
 @pytest.mark.parametrize("tokens", [1, 50])
-def test_threads_and_large_pages_change_no_bit(tmp_path, tokens):
+def test_threads_pools_and_large_pages_change_no_bit(tmp_path, tokens):
     rng = np.random.default_rng(0)
     tensors = [
-        reference.random_tensor(tmp_path, FORMATS["Q4_K"], (6, 256, 256), rng) for _ in "gud"
+        reference.random_tensor(tmp_path, FORMATS["Q4_K"], (6, 768, 768), rng) for _ in "gud"
     ]
     weights = ExpertWeights(*(stored.unstack() for stored, _ in tensors))
-    x = rng.standard_normal((tokens, 256), np.float32)
+    x = rng.standard_normal((tokens, 768), np.float32)
     routing = Routing(*reference.route(rng.standard_normal((tokens, 6)), 4, Gating(True)))
 
     def mix(ops):
@@ -104,7 +105,20 @@ def test_threads_and_large_pages_change_no_bit(tmp_path, tokens):
 
     alone = mix(CpuOps(1))
     assert alone.any()
-    np.testing.assert_array_equal(mix(CpuOps(5, copy_to_large_pages=True)), alone)
+    for pools in 1, 2, 3, 5:
+        np.testing.assert_array_equal(mix(CpuOps(5, pools=pools, copy_to_large_pages=True)), alone)
+
+
+def test_an_idle_back_end_uses_no_processor_time():
+    ops, x = CpuOps(3), np.ones((64, 4096), np.float32)
+    ops.run(lambda: ops.rms_norm(x, x[0].copy(), 0, x))
+    deadline = time.monotonic() + 30
+    while True:
+        before = time.process_time()
+        time.sleep(0.05)
+        if time.process_time() - before < 0.002:
+            break
+        assert time.monotonic() < deadline
 
 
 def test_a_recorded_step_reads_its_inputs_afresh():

@@ -41,6 +41,9 @@ struct Inputs {
     if (format.name == std::string_view("MXFP4")) {
       for (size_t i = 0; i < bytes.size(); i += format.block_bytes) bytes[i] = 120;
     }
+    if (format.name == std::string_view("F8_128")) {
+      for (size_t i = 3; i < bytes.size(); i += format.block_bytes) bytes[i] = 0x3C;
+    }
     return cpu.matrix(format.name, bytes.data(), bytes.size(), rows, columns, codebook.data(),
                       format.codebook_entries);
   }
@@ -63,8 +66,10 @@ template <class Compute>
 void check_all_agree(const Compute& compute) {
   Processor plain(1, {}, "plain");
   const Values expected = compute(Inputs{plain});
-  for (const KernelSet* set : usable_kernel_sets()) {
-    Processor cpu(3, {}, set->name);
+  std::vector<const KernelSet*> sets = usable_kernel_sets();
+  sets.push_back(&plain::kKernelsWithAmx);
+  for (const KernelSet* set : sets) {
+    Processor cpu(3, {}, set->name, 2);
     const Values result = compute(Inputs{cpu});
     double error = 0, size = 0;
     for (size_t i = 0; i < expected.size(); ++i) {
@@ -72,7 +77,7 @@ void check_all_agree(const Compute& compute) {
       size += std::pow(expected[i], 2);
     }
     INFO(std::string(set->name));
-    CHECK(std::sqrt(error / size) < 2e-3);
+    CHECK(std::sqrt(error / size) < (set->amx ? 2e-2 : 2e-3));
   }
 }
 
@@ -97,7 +102,7 @@ TEST_CASE("products") {
 
 TEST_CASE("attention, in prefill and then split over positions") {
   check_all_agree([](Inputs in) {
-    constexpr int kSize = 48, kPages = 5, kPageWidth = 2 * 2 * kPageTokens * kSize;
+    constexpr int kSize = 32, kPages = 5, kPageWidth = 2 * 2 * kPageTokens * kSize;
     const Values norm = in.values(kSize);
     const Heads heads{4, 2, kSize, 0.3f, false, norm, norm, 1e-6f};
     const std::vector<int32_t> pages{3, 0, 4, 1, 2};
@@ -111,6 +116,40 @@ TEST_CASE("attention, in prefill and then split over positions") {
       attention(in.cpu, {qkv.data(), tokens, 8 * kSize}, heads, {kv.data(), kPages, kPageWidth},
                 {index, sequence, {pages.data(), 1, kPages}, {rotation.data(), tokens, kSize}},
                 {out.data(), tokens, 4 * kSize});
+      all.insert(all.end(), out.begin(), out.end());
+    }
+    return all;
+  });
+}
+
+TEST_CASE("latent attention, expanded and then absorbed") {
+  check_all_agree([](Inputs in) {
+    constexpr int kHeads = 2, kSize = 32, kLatent = 128, kRow = kLatent + kSize, kPages = 3;
+    const Values norm = in.values(kLatent);
+    const LatentHeads heads{kHeads,
+                            kSize,
+                            kSize,
+                            kSize,
+                            kLatent,
+                            0.3f,
+                            true,
+                            norm,
+                            1e-6f,
+                            in.matrix(kQ4_0, kHeads * kLatent, kSize),
+                            in.matrix(kQ4_0, kHeads * kSize, kLatent)};
+    const std::vector<int32_t> pages{2, 0, 1};
+    std::vector<Half> kv(kPages * kPageTokens * kRow);
+    Values all;
+    for (int done = 0; const int tokens : {110, 17, 2}) {
+      std::vector<int32_t> index(tokens), sequence(tokens);
+      for (int32_t& each : index) each = done++;
+      Values queries = in.values(tokens * kHeads * 2 * kSize), latents = in.values(tokens * kRow),
+             rotation = in.values(tokens * kSize), out(tokens * kHeads * kSize);
+      latent_attention(
+          in.cpu, {queries.data(), tokens, kHeads * 2 * kSize}, {latents.data(), tokens, kRow},
+          heads, {kv.data(), kPages, kPageTokens * kRow},
+          {index, sequence, {pages.data(), 1, kPages}, {rotation.data(), tokens, kSize}},
+          {out.data(), tokens, kHeads * kSize});
       all.insert(all.end(), out.begin(), out.end());
     }
     return all;
