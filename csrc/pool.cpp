@@ -18,6 +18,7 @@ constexpr std::chrono::milliseconds kSpinBeforeSleep{3};
 // the middle of a task that all the others wait for.
 constexpr std::chrono::microseconds kOfferCoreEvery{700};
 constexpr size_t kMostEarlyBytes = 192 << 10;
+constexpr size_t kFrameBytes = 1792;
 constexpr uint64_t kEnd = uint64_t{1} << 32;
 constexpr uint32_t kNextJob = 8;
 
@@ -54,6 +55,19 @@ size_t checked_count(int threads, const std::vector<int>& processors, int teams)
 
 }  // namespace
 
+void Pool::Hint::set(const void* start, size_t bytes) {
+  start_.store(reinterpret_cast<uintptr_t>(start), kRelaxed);
+  bytes_.store(bytes, kRelaxed);
+}
+
+template <class Enough>
+void Pool::Hint::fetch(const Enough& enough) const {
+  const uintptr_t start = start_.load(kRelaxed), bytes = bytes_.load(kRelaxed);
+  for (uintptr_t at = 0; at < bytes && (at % 512 || !enough()); at += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
+  }
+}
+
 Pool::Pool(int threads, const std::vector<int>& processors, int teams)
     : queues_(checked_count(threads, processors, teams)), teams_(teams) {
   platform::opt_out_of_power_throttling();
@@ -82,7 +96,7 @@ void Pool::stop() {
 
 int Pool::first_thread(int team) const { return share_start(threads(), team, teams_); }
 
-void Pool::run(std::initializer_list<Stage> stages) {
+void Pool::run(std::initializer_list<Stage> stages, Bytes notes) {
   const Stage* used[kMostStages];
   int count = 0;
   for (const Stage& stage : stages) {
@@ -98,6 +112,8 @@ void Pool::run(std::initializer_list<Stage> stages) {
   }
   for (int place = 0; place < count; ++place) deal(place, *used[place]);
   const uint32_t job = (job_.load(kRelaxed) / kNextJob + 1) * kNextJob + count;
+  notes_.set(notes.data(), notes.size());
+  frames_.set(used + kMostStages, notes.empty() ? 0 : kFrameBytes);
   job_ = job;
   if (sleepers_ > 0) platform::wake_all(job_);
   work_on(job, 0);
@@ -117,8 +133,7 @@ void Pool::deal(int place, const Stage& stage) {
       Queue& queue = queues_[leader + member];
       const bool early = stage.reads && place > 0 && first < end;
       const Bytes reads = early ? stage.reads(stage.state, {first, end, leader + member}) : Bytes();
-      queue.reads[place].store(reads.data(), kRelaxed);
-      queue.read_bytes[place].store(std::min(reads.size(), kMostEarlyBytes), kRelaxed);
+      queue.reads[place].set(reads.data(), std::min(reads.size(), kMostEarlyBytes));
       queue.range[place].store(first + end * kEnd, std::memory_order_release);
       first = end;
     }
@@ -137,11 +152,7 @@ bool Pool::await_stage(int place, uint32_t job, int thread) {
   const auto over = [&] {
     return progress_[place - 1].unfinished.load(kRelaxed) == 0 || job_.load(kRelaxed) != job;
   };
-  const auto start = reinterpret_cast<uintptr_t>(queues_[thread].reads[place].load(kRelaxed));
-  const uint32_t bytes = queues_[thread].read_bytes[place].load(kRelaxed);
-  for (uint32_t at = 0; at < bytes && (at % 512 || !over()); at += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
-  }
+  queues_[thread].reads[place].fetch(over);
   spin_until(over, std::chrono::nanoseconds::max());
   return job_.load(kRelaxed) == job;
 }
@@ -174,6 +185,7 @@ void Pool::serve(int thread) {
     await_job(seen);
     seen = job_;
     if (stopping_) return;
+    for (const Hint* hint : {&frames_, &notes_}) hint->fetch([] { return false; });
     work_on(seen, thread);
     if (Clock::now() - offered > kOfferCoreEvery) {
       std::this_thread::yield();

@@ -58,8 +58,9 @@ class Pool {
   int threads() const { return static_cast<int>(queues_.size()); }
   int teams() const { return teams_; }
 
-  // One caller at a time. Stages hand over far more quickly than separate calls do.
-  void run(std::initializer_list<Stage> stages);
+  // One caller at a time. Stages hand over far more quickly than separate calls do. Threads
+  // prefetch the `notes` that their tasks will consult, and the caller's nearest stack frames.
+  void run(std::initializer_list<Stage> stages, Bytes notes = {});
 
   // Calls work(task, thread) for each task.
   template <class Work>
@@ -69,11 +70,20 @@ class Pool {
   }
 
  private:
+  // Addresses to prefetch. A late thread may see stale ones, which does no harm.
+  class Hint {
+   public:
+    void set(const void* start, size_t bytes);
+    template <class Enough>
+    void fetch(const Enough& enough) const;
+
+   private:
+    std::atomic<uintptr_t> start_{0}, bytes_{0};
+  };
   // A thread's part of each stage.
   struct alignas(128) Queue {
     std::atomic<uint64_t> range[kMostStages]{};  // the next task in the low half, the end above
-    std::atomic<const uint8_t*> reads[kMostStages]{};
-    std::atomic<uint32_t> read_bytes[kMostStages]{};
+    Hint reads[kMostStages];
   };
   struct alignas(128) Progress {
     std::atomic<int> unfinished{0};
@@ -95,6 +105,7 @@ class Pool {
   std::vector<std::thread> workers_;
   alignas(128) std::atomic<uint32_t> job_{0};  // a serial number, above the number of stages
   std::atomic<bool> stopping_{false};
+  Hint notes_, frames_;
   Progress progress_[kMostStages];
   alignas(128) std::atomic<int> sleepers_{0};
 };

@@ -120,7 +120,10 @@ INLINE Words load_quads(Address of_quad) {
 #if defined(__AVX512F__)
 INLINE Floats to_floats(Halves x) { return _mm512_cvtph_ps(__m256i(x)); }
 INLINE Words look_up(const int32_t* table, Words indices) {
-  return Words(_mm512_i32gather_epi32(__m512i(indices), table, 4));
+  // A gather waits for what its register held. Compilers forget that if they know the mask.
+  __mmask16 all = 0xFFFF;
+  asm("" : "+k"(all));
+  return Words(_mm512_mask_i32gather_epi32(__m512i{}, all, __m512i(indices), table, 4));
 }
 INLINE Floats swap_quads(Floats x, int distance) {
   return distance == 1 ? _mm512_shuffle_f32x4(x, x, 0xB1) : _mm512_shuffle_f32x4(x, x, 0x4E);
@@ -134,7 +137,9 @@ INLINE Floats spread_half_pairs(Pair of_octet) {
 #else
 INLINE Floats to_floats(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
 INLINE Words look_up(const int32_t* table, Words indices) {
-  return Words(_mm256_i32gather_epi32(table, __m256i(indices), 4));
+  __m256i all = __m256i(~Words{});
+  asm("" : "+v"(all));
+  return Words(_mm256_mask_i32gather_epi32(__m256i{}, table, __m256i(indices), all, 4));
 }
 INLINE Floats swap_quads(Floats x, int) { return _mm256_permute2f128_ps(x, x, 1); }
 template <class Pair>

@@ -42,12 +42,16 @@ INLINE Floats add_chunk(const typename Format::Result& weights, const QuantisedC
                         Floats sum) {
   constexpr int kParts = Format::kParts, kSteps = kGroupWords / kParts;
   UNROLL for (int part = 0; part < kParts; ++part) {
-    ByteDot<Format::kLargest, kSteps> dot;
+    // One long chain of VNNI sums would leave the processor waiting.
+    constexpr int kChain = kDotTakesAnyByte ? 4 : kSteps;
+    ByteDot<Format::kLargest, kChain> dots[kSteps / kChain];
     UNROLL for (int step = 0; step < kSteps; ++step) {
-      dot.add(step, weights.levels[part * kSteps + step], x.levels[part * kSteps + step]);
+      const int word = part * kSteps + step;
+      dots[step / kChain].add(step % kChain, weights.levels[word], x.levels[word]);
     }
+    const Ints dot = kChain < kSteps ? dots[0].sum + dots[kSteps / kChain - 1].sum : dots[0].sum;
     sum = fma(weights.offset[part], x.sum<kParts>(part), sum);
-    sum = fma(to_floats(dot.sum), weights.scale[part] * x.scale, sum);
+    sum = fma(to_floats(dot), weights.scale[part] * x.scale, sum);
   }
   return sum;
 }

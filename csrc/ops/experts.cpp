@@ -1,6 +1,4 @@
 // The fused mixture of experts.
-#include <numeric>
-
 #include "csrc/ops/products.h"
 
 namespace windlass {
@@ -12,27 +10,28 @@ bool alike(const Matrix& a, const Matrix& b) {
 
 // The (token, expert) pairs of a step, sorted by expert. A pair's place in that order is its slot.
 struct Slots {
-  std::vector<int> expert_starts, token;
-  std::vector<float> weight;
+  Table<int> place, token;  // the expert's in the bank, and the token's in the step
+  Table<float> weight;
 
-  Slots(const ExpertBank& bank, Rows<const int32_t> experts, Input weights)
-      : expert_starts(bank.size() + 1) {
-    for (int row = 0; row < experts.count; ++row) {
-      for (const int expert : std::span(experts[row], experts.width)) {
-        if (const int place = bank.place_of(expert); place >= 0) ++expert_starts[place];
+  Slots(Notes& notes, const ExpertBank& bank, Rows<const int32_t> experts, Input weights)
+      : place(&notes), token(&notes), weight(&notes) {
+    Table<uint64_t> order(&notes);
+    order.reserve(size_t(experts.count) * experts.width);
+    for (int row = 0, pair = 0; row < experts.count; ++row) {
+      for (int choice = 0; choice < experts.width; ++choice, ++pair) {
+        const int here = bank.place_of(experts[row][choice]);
+        if (here >= 0) order.push_back(uint64_t(here) << 32 | pair);
       }
     }
-    std::partial_sum(expert_starts.begin(), expert_starts.end(), expert_starts.begin());
-    token.resize(expert_starts.back());
-    weight.resize(expert_starts.back());
-    for (int row = experts.count; row-- > 0;) {
-      for (int choice = experts.width; choice-- > 0;) {
-        const int place = bank.place_of(experts[row][choice]);
-        if (place < 0) continue;
-        const int slot = --expert_starts[place];
-        token[slot] = row;
-        weight[slot] = weights[row][choice];
-      }
+    std::ranges::sort(order);
+    place.resize(order.size());
+    token.resize(order.size());
+    weight.resize(order.size());
+    for (size_t slot = 0; slot < order.size(); ++slot) {
+      const int pair = static_cast<uint32_t>(order[slot]);
+      place[slot] = static_cast<int>(order[slot] >> 32);
+      token[slot] = pair / experts.width;
+      weight[slot] = weights[token[slot]][pair % experts.width];
     }
   }
 };
@@ -66,8 +65,11 @@ struct Mixture {
   void run(std::span<const TokenBlock> blocks, const Expert* const* experts) const {
     const int start = blocks[0].first, count = slots_of(blocks), width = experts[0]->gate.rows;
     const Output inner{cpu.intermediate.take<float>(size_t(count) * width), count, width};
-    std::vector<TokenBlock> inner_blocks;
-    std::vector<Pass> gates, downs;
+    Table<TokenBlock> inner_blocks(&cpu.notes);
+    Table<Pass> gates(&cpu.notes), downs(&cpu.notes);
+    inner_blocks.reserve(blocks.size());
+    gates.reserve(blocks.size());
+    downs.reserve(blocks.size());
     for (int block = 0; block < std::ssize(blocks); ++block) {
       inner_blocks.push_back({blocks[block].first - start, blocks[block].count});
       gates.push_back({&experts[block]->gate, block});
@@ -99,7 +101,7 @@ struct Mixture {
       const EachPiece adding(cpu, gated, passes, [&](const Piece& piece) {
         add(gated.multiply(*passes[0].matrix, piece), start, piece.first_row);
       });
-      return cpu.pool.run({earlier..., adding.stage()});
+      return cpu.run({earlier..., adding.stage()});
     }
     // The extra line keeps rows from sharing cache sets.
     const int stride = round_up(out.width, kMaxTileRows) + 16;
@@ -117,7 +119,7 @@ struct Mixture {
       const int column = claim.task * step;
       add(products.columns(column, std::min(step, out.width - column)), start, column);
     };
-    cpu.pool.run({earlier..., multiplying.stage(), Stage(divide_up(out.width, step), adding)});
+    cpu.run({earlier..., multiplying.stage(), Stage(divide_up(out.width, step), adding)});
   }
 
   void add(Input products, int first_slot, int column) const {
@@ -161,14 +163,16 @@ void mix_experts(Processor& cpu, Input x, const ExpertBank& bank, Rows<const int
               out.is(x.count, shape.down.rows),
           "a mixture's routing and outputs must match its tokens and weights");
   require(shape.up.rows == shape.gate.rows, "an expert's gate and up must have the same shape");
-  const Slots slots(bank, experts, weights);
-  std::vector<TokenBlock> blocks;
-  std::vector<const Expert*> of_block;
-  for (int place = 0; place < bank.size(); ++place) {
-    const int start = slots.expert_starts[place], count = slots.expert_starts[place + 1] - start;
-    if (count == 0) continue;
-    add_token_blocks(cpu, shape.gate, {start, count, slots.token.data()}, blocks);
-    of_block.resize(blocks.size(), &bank[place]);
+  const Slots slots(cpu.notes, bank, experts, weights);
+  Table<TokenBlock> blocks(&cpu.notes);
+  Table<const Expert*> of_block(&cpu.notes);
+  blocks.reserve(std::min<size_t>(slots.place.size(), bank.size()));
+  of_block.reserve(blocks.capacity());
+  for (int start = 0, end; start < std::ssize(slots.place); start = end) {
+    end = static_cast<int>(std::ranges::upper_bound(slots.place, slots.place[start]) -
+                           slots.place.begin());
+    add_token_blocks(cpu, shape.gate, {start, end - start, slots.token.data()}, blocks);
+    of_block.resize(blocks.size(), &bank[slots.place[start]]);
   }
   const Mixture mixture{cpu, x, slots, scale, out};
   each_wave(blocks, x.width, Mixture::kInputFloats, [&](int first, int count) {

@@ -5,14 +5,14 @@ namespace windlass {
 
 void linear(Processor& cpu, Input x, std::span<const Matrix> weights, Vector bias, float scale,
             bool accumulate, Output out) {
-  std::vector<int> columns{0};
+  Table<int> columns(1, 0, &cpu.notes);
   for (const Matrix& matrix : weights) columns.push_back(columns.back() + matrix.rows);
   require(!weights.empty() && out.is(x.count, columns.back()) &&
               (bias.empty() || std::ssize(bias) == out.width),
           "a product's outputs must match its weights");
-  std::vector<TokenBlock> blocks;
+  Table<TokenBlock> blocks(&cpu.notes);
   add_token_blocks(cpu, weights[0], {0, x.count}, blocks);
-  std::vector<Pass> passes;
+  Table<Pass> passes(&cpu.notes);
   for (int block = 0; block < std::ssize(blocks); ++block) {
     for (const Matrix& matrix : weights) passes.push_back({&matrix, block});
   }
@@ -27,15 +27,15 @@ void linear(Processor& cpu, Input x, std::span<const Matrix> weights, Vector bia
       cpu.kernels.scale_into(product[i], scale, accumulate, piece.rows, out[first + i] + column);
     }
   });
-  cpu.pool.run({inputs.stage(), products.stage()});
+  cpu.run({inputs.stage(), products.stage()});
 }
 
 void gated(Processor& cpu, Input x, const Matrix& gate, const Matrix& up, Output out) {
   require(out.is(x.count, gate.rows) && up.rows == gate.rows,
           "a gated product's outputs must match its weights");
-  std::vector<TokenBlock> blocks;
+  Table<TokenBlock> blocks(&cpu.notes);
   add_token_blocks(cpu, gate, {0, x.count}, blocks);
-  std::vector<Pass> passes;
+  Table<Pass> passes(&cpu.notes);
   for (int block = 0; block < std::ssize(blocks); ++block) passes.push_back({&gate, block});
 
   const Matrix readers[] = {gate, up};
@@ -44,18 +44,18 @@ void gated(Processor& cpu, Input x, const Matrix& gate, const Matrix& up, Output
     const TokenBlock& tokens = blocks[piece.block];
     multiply_gated(cpu, inputs, gate, up, piece, out.rows(tokens.first, tokens.count));
   });
-  cpu.pool.run({inputs.stage(), products.stage()});
+  cpu.run({inputs.stage(), products.stage()});
 }
 
 void linear_by_head(Processor& cpu, Input x, const Matrix& weights, int heads, Output out) {
   const int tokens = x.count / heads, rows = weights.rows / heads;
-  std::vector<int> gather;
+  Table<int> gather(&cpu.notes);
   gather.reserve(x.count);
   for (int head = 0; head < heads; ++head) {
     for (int token = 0; token < tokens; ++token) gather.push_back(token * heads + head);
   }
-  std::vector<TokenBlock> blocks;
-  std::vector<Pass> passes;
+  Table<TokenBlock> blocks(&cpu.notes);
+  Table<Pass> passes(&cpu.notes);
   for (int head = 0; head < heads; ++head) {
     add_token_blocks(cpu, weights, {head * tokens, tokens, gather.data()}, blocks);
     while (passes.size() < blocks.size()) {
@@ -69,7 +69,7 @@ void linear_by_head(Processor& cpu, Input x, const Matrix& weights, int heads, O
     float* first = out[gather[block.first]] + piece.first_row % rows;
     inputs.multiply_into(weights, piece, {first, block.count, piece.rows, heads * out.stride});
   });
-  cpu.pool.run({inputs.stage(), products.stage()});
+  cpu.run({inputs.stage(), products.stage()});
 }
 
 }  // namespace windlass

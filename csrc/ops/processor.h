@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "csrc/kernel_set.h"
+#include "csrc/ops/notes.h"
 #include "csrc/pool.h"
 #include "platform/platform.h"
 
@@ -59,6 +60,8 @@ struct Processor {
   // Touches the fresh memory of matrices, so that each team's rows come to lie on its NUMA node.
   void place_pages(std::span<const std::span<uint8_t>> matrices);
 
+  void run(std::initializer_list<Stage> stages) { pool.run(stages, notes.bytes()); }
+
   // Calls work(row) for each row, in tasks large enough to be worth handing over.
   template <class Work>
   void each_row(int rows, int width, const Work& work) {
@@ -70,6 +73,7 @@ struct Processor {
 
   const KernelSet& kernels;
   Pool pool;
+  Notes notes;
   Scratch inputs, inner_inputs, intermediate, products, partials;
 
  private:

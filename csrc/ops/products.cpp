@@ -8,10 +8,10 @@ int rows_per_piece(const Processor& cpu, const Matrix& matrix, int tokens, int64
     const int64_t rows = all_rows / (tasks_per_thread * cpu.pool.threads());
     return static_cast<int>(std::max<int64_t>(std::min<int64_t>(rows, most) / unit, 1) * unit);
   };
-  // A stage ends with its last task, so tasks are short.
+  // A stage ends with its last task, so tasks are short, but they share no cache line of results.
   if (tokens <= kMaxStreamTokens) {
-    constexpr size_t kMostBytes = 48 << 10;
-    return share(12, 4, std::min<size_t>(kMostBytes / matrix.row_bytes, kMaxProductRows));
+    constexpr size_t kMostBytes = 64 << 10;
+    return share(4, 16, std::min<size_t>(kMostBytes / matrix.row_bytes, kMaxProductRows));
   }
   // Each piece reads all of its block's activations, which AMX does too quickly for few rows.
   const int room = std::min(Processor::kBlockFloats / tokens, kMaxProductRows);
@@ -22,7 +22,7 @@ int rows_per_piece(const Processor& cpu, const Matrix& matrix, int tokens, int64
 }  // namespace
 
 void add_token_blocks(const Processor& cpu, const Matrix& matrix, TokenBlock tokens,
-                      std::vector<TokenBlock>& out) {
+                      Table<TokenBlock>& out) {
   // The other micro-kernels keep a block's whole rows in the level-2 cache, and their token counts
   // divide 12.
   const bool amx = cpu.uses_amx(matrix, tokens.count);
@@ -42,7 +42,8 @@ Activations::Activations(Processor& cpu, Scratch& scratch, Input x,
       cpu_(cpu),
       x_(x),
       level_bytes_(cpu.kernels.quantised_bytes(x.width)),
-      offsets_(blocks.size()) {
+      tasks_(&cpu.notes),
+      offsets_(blocks.size(), &cpu.notes) {
   for (const Matrix& reader : readers) {
     require(reader.columns == x.width && x.width % kGroup == 0,
             "a product's inputs must match its weights, and be a multiple of 32");
@@ -113,9 +114,8 @@ Output Activations::multiply(const Matrix& matrix, const Piece& piece, int which
   return out;
 }
 
-Pieces::Pieces(const Processor& cpu, std::span<const TokenBlock> blocks,
-               std::span<const Pass> passes)
-    : passes_(passes) {
+Pieces::Pieces(Processor& cpu, std::span<const TokenBlock> blocks, std::span<const Pass> passes)
+    : passes_(passes), runs_(&cpu.notes), team_starts_(&cpu.notes) {
   int64_t all_rows = 0;
   for (const Pass& pass : passes) all_rows += pass.rows;
   const int teams = cpu.pool.teams();

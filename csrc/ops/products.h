@@ -14,7 +14,7 @@ struct TokenBlock {
 };
 
 // Cuts tokens into even blocks that suit the matrix's kernel.
-void add_token_blocks(const Processor&, const Matrix&, TokenBlock, std::vector<TokenBlock>& out);
+void add_token_blocks(const Processor&, const Matrix&, TokenBlock, Table<TokenBlock>& out);
 
 // Rows of a matrix that one block of tokens goes through.
 struct Pass {
@@ -64,8 +64,8 @@ class Activations {
   Processor& cpu_;
   Input x_;
   size_t level_bytes_;
-  std::vector<Task> tasks_;
-  std::vector<Offsets> offsets_;
+  Table<Task> tasks_;
+  Table<Offsets> offsets_;
   std::byte* memory_;
 };
 
@@ -73,7 +73,7 @@ class Activations {
 // place_pages puts it. A thread's pieces are adjacent, so its prefetching runs on into the next.
 class Pieces {
  public:
-  Pieces(const Processor&, std::span<const TokenBlock>, std::span<const Pass>);
+  Pieces(Processor&, std::span<const TokenBlock>, std::span<const Pass>);
 
   int count() const { return team_starts_.back(); }
   std::span<const int> team_starts() const { return team_starts_; }
@@ -86,14 +86,14 @@ class Pieces {
     int first_row, end_row, step;
   };
   std::span<const Pass> passes_;
-  std::vector<Run> runs_;
-  std::vector<int> team_starts_;
+  Table<Run> runs_;
+  Table<int> team_starts_;
 };
 
 // The stage that calls work(piece) for each piece.
 template <class Work>
 struct EachPiece {
-  EachPiece(const Processor& cpu, const Activations& x, std::span<const Pass> passes, Work work)
+  EachPiece(Processor& cpu, const Activations& x, std::span<const Pass> passes, Work work)
       : pieces(cpu, x.blocks, passes), work(work) {}
 
   Stage stage() const {

@@ -34,18 +34,6 @@ def divide_threads(
     ]
 
 
-def lead_threads(
-    cpu: Cpu, requested: int | None, ranks: int, pools: int | None = None
-) -> list[ThreadPlan]:
-    """For GPU ranks that all work at once. Rank 0 computes on the CPU for all of them.
-
-    The others spin while they wait, so each needs a processor that no computing thread is on.
-    """
-    others = ranks - 1
-    count = requested or max(1, min(cpu.cores, simultaneous_threads(cpu) - others))
-    return [plan_threads(cpu, count, pools), *[ThreadPlan(1)] * others]
-
-
 def simultaneous_threads(cpu: Cpu) -> int:
     """More threads than this take turns, and each step then waits for the last of them."""
     allowed = len(cpu.processors)
