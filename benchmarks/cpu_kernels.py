@@ -6,6 +6,7 @@ python -m benchmarks.cpu_kernels [--threads N] [jobs] [kimi] [r1] [attention]
 import argparse
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +40,9 @@ def jobs(ops: CpuOps, folder: Path) -> Iterator[str]:
 
 
 def kimi(ops: CpuOps, folder: Path) -> Iterator[str]:
-    for name in "Q4_128", "Q4_0":
-        loaded = LoadedLayer(ops, Layer(FORMATS[name], 7168, 2048, 64), folder, 8)
+    """KTransformers' AMXINT4, and Kimi's own INT4."""
+    for format in replace(FORMATS["Q4_128"], shares_scales=True), FORMATS["Q4_0"]:
+        loaded = LoadedLayer(ops, Layer(format, 7168, 2048, 64), folder, 8)
         yield from (time_layer(loaded, 8, tokens) for tokens in (1, 128, 2048))
 
 

@@ -60,6 +60,8 @@ class Layer:
         """The blocks of a gate, and of an up and a down matrix too."""
         rng = np.random.default_rng(0)
         rows = reference.random_blocks(self.format, (64, self.hidden), rng)
+        if self.format.shares_scales:
+            rows.reshape(-1, self.format.block_bytes)[:, :2] = rows[0, :2]
         return np.tile(rows, (self.inner // 64, 1)).ravel()
 
 

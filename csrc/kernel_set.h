@@ -51,6 +51,14 @@ struct Product {
   void* workspace;
 };
 
+// A layout of activations for AMX.
+struct Packing {
+  size_t (*bytes)(int tokens, int columns);
+  // Packs kAmxPackTokens of a block's tokens, or those that are left, from the one numbered
+  // `first`. `rows` starts at that one.
+  void (*pack)(const float* const* rows, int first, int tokens, int columns, void* out);
+};
+
 struct FormatKernels {
   const char* name;
   int block_weights;
@@ -58,8 +66,10 @@ struct FormatKernels {
   int codebook_entries;
   bool quantised;  // integer levels, and not floats
   void (*multiply)(const Matrix&, const Product&);
-  void (*multiply_amx)(const Matrix&, const Product&);  // only for a set that has AmxKernels
   void (*dequantise)(const Matrix&, int row, float* out);
+  // Only for a set with AMX.
+  void (*multiply_amx)(const Matrix&, const Product&) = nullptr;
+  const Packing* packing = nullptr;
 };
 
 // A page of one KV head is its keys as [key_size][kPageTokens], then its values as
@@ -88,15 +98,6 @@ struct AttentionTask {
   float log2_weight[kMaxQueryRows];  // set by the kernel: of the sum that it divided by
 };
 
-struct AmxKernels {
-  size_t (*packed_bytes)(int tokens, int columns);
-  // Packs kAmxPackTokens of a block's tokens, or those that are left, from the one numbered
-  // `first`. `rows` starts at that one. The order of columns depends on the weights' kind.
-  void (*pack)(const float* const* rows, int first, int tokens, int columns, bool quantised,
-               void* out);
-  void (*attend)(AttentionTask&);  // for sizes that are multiples of 32
-};
-
 struct KernelSet {
   const char* name;
   const FormatKernels* formats;
@@ -110,7 +111,9 @@ struct KernelSet {
   void (*store_kv)(const KvHead&, int position, const float* key, const float* value);
   void (*load_latent)(const KvHead&, int position, float* out);
   void (*attend)(AttentionTask&);
-  const AmxKernels* amx;  // or null
+  void (*attend_amx)(AttentionTask&);  // for sizes that are multiples of 32; null without AMX
+
+  bool has_amx() const { return attend_amx; }
 };
 
 namespace plain {

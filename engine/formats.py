@@ -1,6 +1,6 @@
 """The weight formats that the kernels decode."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
@@ -14,6 +14,8 @@ class Format:
     block_weights: int
     block_bytes: int
     codebook_of: str | None = None  # the class in gguf.quants that has its tables
+    # A promise that each aligned 512 weights of a row have one scale, which AMX makes use of.
+    shares_scales: bool = field(default=False, compare=False)
 
     @property
     def quantised(self) -> bool:

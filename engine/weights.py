@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from engine.formats import FORMATS, Format
 
+_SHARED_SCALES = replace(FORMATS["Q4_128"], shares_scales=True)
+
 # A recipe describes a whole matrix. They are tuples, as a model may need a million of them.
 
 
@@ -37,7 +39,9 @@ class AmxTiles(NamedTuple):
 
     @property
     def format(self) -> Format:
-        return FORMATS["Q4_128" if self.bits == 4 else "Q8_0"]
+        if self.bits == 8:
+            return FORMATS["Q8_0"]
+        return _SHARED_SCALES if self.part_columns % 512 == 0 else FORMATS["Q4_128"]
 
 
 class Recoded(NamedTuple):
@@ -107,7 +111,8 @@ class StoredTensor:
             return self
         if self.recipe is not None:
             corner = self.corner[0], self.corner[1] + start
-            return replace(self, shape=(rows, stop - start), corner=corner)
+            format = replace(self.format, shares_scales=False) if start % 512 else self.format
+            return replace(self, shape=(rows, stop - start), corner=corner, format=format)
         return replace(
             self,
             offset=self.offset + self.format.size(start),

@@ -1,4 +1,4 @@
-// AMX's tile registers, and the bfloat16 micro-kernel on them that products and attention share.
+// AMX's tile registers, and the micro-kernel on them that products and attention share.
 // The plain instruction set has the registers in software, with its own number of lanes.
 #pragma once
 
@@ -6,10 +6,9 @@
 
 namespace windlass::WINDLASS_ISA {
 
-// What a tile register holds: floats, or pairs of bfloat16.
-struct Square {
-  Words rows[kLanes];
-};
+// What a tile register holds. A lane of a factor is two bfloat16 or four int8.
+using Square = Words[kLanes];
+enum Factors { kBfloat16, kInt8 };
 
 #if defined(__AVX512F__)
 
@@ -48,10 +47,16 @@ class TileRegisters {
   INLINE void spill(void* to, size_t stride) {
     asm volatile("tilestored %%tmm%c0, (%1,%2,1)" : : "i"(kTile), "r"(to), "r"(stride) : "memory");
   }
-  // sums[r][lane] gains left[r][k] . right[k][lane] for each pair k.
-  template <int kSums, int kLeft, int kRight>
+  // sums[r][lane] gains left[r][k] . right[k][lane] for each k.
+  template <Factors kFactors, int kSums, int kLeft, int kRight>
   INLINE void multiply() {
-    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
+    if constexpr (kFactors == kInt8) {
+      asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
+    } else {
+      asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0"
+                   :
+                   : "i"(kSums), "i"(kLeft), "i"(kRight));
+    }
   }
 };
 
@@ -61,12 +66,12 @@ class TileRegisters {
  public:
   template <int kTile>
   void clear() {
-    tiles_[kTile] = {};
+    for (Words& row : tiles_[kTile]) row = Words{};
   }
   template <int kTile>
   void fill(const void* from, size_t stride) {
     for (int r = 0; r < kLanes; ++r) {
-      tiles_[kTile].rows[r] = load<Words>(static_cast<const uint8_t*>(from) + r * stride);
+      tiles_[kTile][r] = load<Words>(static_cast<const uint8_t*>(from) + r * stride);
     }
   }
   template <int kTile>
@@ -76,23 +81,31 @@ class TileRegisters {
   template <int kTile>
   void spill(void* to, size_t stride) {
     for (int r = 0; r < kLanes; ++r) {
-      store(static_cast<uint8_t*>(to) + r * stride, tiles_[kTile].rows[r]);
+      store(static_cast<uint8_t*>(to) + r * stride, tiles_[kTile][r]);
     }
   }
-  template <int kSums, int kLeft, int kRight>
+  template <Factors kFactors, int kSums, int kLeft, int kRight>
   void multiply() {
     for (int r = 0; r < kLanes; ++r) {
-      Floats sums = Floats(tiles_[kSums].rows[r]);
       for (int k = 0; k < kLanes; ++k) {
-        const Words left = Words{} + tiles_[kLeft].rows[r][k], right = tiles_[kRight].rows[k];
-        sums += Floats(left << 16) * Floats(right << 16);
-        sums += Floats(left & 0xFFFF0000) * Floats(right & 0xFFFF0000);
+        add_products<kFactors>(Words{} + tiles_[kLeft][r][k], tiles_[kRight][k], tiles_[kSums][r]);
       }
-      tiles_[kSums].rows[r] = Words(sums);
     }
   }
 
  private:
+  template <Factors kFactors>
+  static void add_products(const Words& left, const Words& right, Words& sums) {
+    if constexpr (kFactors == kInt8) {
+      for (int up = 0; up < 32; up += 8) {
+        sums += Words((Ints(left << up) >> 24) * (Ints(right << up) >> 24));
+      }
+    } else {
+      sums = Words(Floats(sums) + Floats(left << 16) * Floats(right << 16) +
+                   Floats(left & 0xFFFF0000) * Floats(right & 0xFFFF0000));
+    }
+  }
+
   Square tiles_[8];
 };
 
@@ -106,8 +119,8 @@ INLINE Words narrow(Floats early, Floats late) {
   return join_tops(rounded_top(early), rounded_top(late));
 }
 
-// Two squares of sums down, and one or two across. The left factor has rows of bfloat16; the right
-// one has a run of squares for each square across.
+// Two squares of sums down, and one or two across. The left factor lies in rows; the right one is a
+// run of squares for each square across. Strides of factors count vectors.
 class SquareSums {
  public:
   static constexpr int kSide = 2 * kLanes;
@@ -121,22 +134,23 @@ class SquareSums {
     });
   }
 
-  template <class Meanwhile>
-  INLINE void add(const Words* left, size_t left_stride, const Square* right, size_t right_stride,
+  // Calls meanwhile(step) after each step.
+  template <Factors kFactors, class Meanwhile>
+  INLINE void add(const Words* left, size_t left_stride, const Words* right, size_t right_stride,
                   int steps, Meanwhile meanwhile) {
     const size_t left_bytes = left_stride * sizeof(Words);
     for (int step = 0; step < steps; ++step) {
-      tiles_.fill_in_passing<6>(right + step, sizeof(Words));
+      tiles_.fill_in_passing<6>(right + step * kLanes, sizeof(Words));
       tiles_.fill<4>(left + step, left_bytes);
-      tiles_.multiply<0, 4, 6>();
+      tiles_.multiply<kFactors, 0, 4, 6>();
       tiles_.fill<5>(left + kLanes * left_stride + step, left_bytes);
-      tiles_.multiply<1, 5, 6>();
+      tiles_.multiply<kFactors, 1, 5, 6>();
       if (wide_) {
-        tiles_.fill_in_passing<7>(right + right_stride + step, sizeof(Words));
-        tiles_.multiply<2, 4, 7>();
-        tiles_.multiply<3, 5, 7>();
+        tiles_.fill_in_passing<7>(right + right_stride + step * kLanes, sizeof(Words));
+        tiles_.multiply<kFactors, 2, 4, 7>();
+        tiles_.multiply<kFactors, 3, 5, 7>();
       }
-      meanwhile();
+      meanwhile(step);
     }
   }
 

@@ -62,7 +62,7 @@ class AmxAttention {
   void convert_page(int start, int at, int used) const {
     const Half* page = keys_at(kv_, start + at);
     for (int slot = 0; slot < kPageTokens; slot += kLanes) {
-      Words* out = reinterpret_cast<Words*>(memory_.keys + (at + slot) / kLanes * key_steps_);
+      Words* out = memory_.keys[(at + slot) / kLanes * key_steps_];
       if (kv_.latent) {
         convert_latent_keys(page + slot * kv_.key_size, out);
         continue;
@@ -81,7 +81,7 @@ class AmxAttention {
         const auto value = [&](int of) INLINED {
           return of < used ? rounded_top(floats_at(values + of * stride + column)) : Words{};
         };
-        memory_.values[column / kLanes][pair / kLanes].rows[pair % kLanes] =
+        memory_.values[column / kLanes][pair / kLanes][pair % kLanes] =
             pair_tops(value(slot), value(slot + 1));
       }
     }
@@ -111,11 +111,11 @@ class AmxAttention {
   }
 
   void attend(int first, int rows, int start, int steps) {
-    const auto meanwhile = [&]() INLINED { fetch_ahead(); };
+    const auto meanwhile = [&](int) INLINED { fetch_ahead(); };
     for (int step = 0; step < steps; ++step) {
       tiles_.begin(nullptr, 0, true);
-      tiles_.add(queries(first), key_steps_ + 1, memory_.keys + 2 * step * key_steps_, key_steps_,
-                 key_steps_, meanwhile);
+      tiles_.add<kBfloat16>(queries(first), key_steps_ + 1, memory_.keys[2 * step * key_steps_],
+                            key_steps_ * kLanes, key_steps_, meanwhile);
       tiles_.end(memory_.scores[0] + step * kSide, sizeof memory_.scores[0]);
     }
     for (int r = 0; r < rows; ++r) {
@@ -127,8 +127,9 @@ class AmxAttention {
     }
     for (int column = 0; column < kv_.value_size; column += kSide) {
       tiles_.begin(mix(first) + column, mix_stride_ * sizeof(float), true);
-      tiles_.add(memory_.weights[0], kStretchSteps + 1, memory_.values[column / kLanes],
-                 kStretchSteps, steps, meanwhile);
+      tiles_.add<kBfloat16>(memory_.weights[0], kStretchSteps + 1,
+                            memory_.values[column / kLanes][0], kStretchSteps * kLanes, steps,
+                            meanwhile);
       tiles_.end(mix(first) + column, mix_stride_ * sizeof(float));
     }
   }

@@ -10,7 +10,8 @@
 #if defined(__AVX512F__) || !defined(__AVX2__)
 #define WITH_AMX
 #include "csrc/isa/amx_attend.h"
-#include "csrc/isa/amx_product.h"
+#include "csrc/isa/amx_bytes.h"
+#include "csrc/isa/amx_halves.h"
 #endif
 
 namespace windlass::WINDLASS_ISA {
@@ -69,7 +70,6 @@ constexpr FormatKernels row(const char* name) {
                         Format::kCodebookEntries,
                         Format::kQuantised,
                         nullptr,
-                        nullptr,
                         nullptr};
   if constexpr (Format::kQuantised) {
     using Tile =
@@ -81,22 +81,34 @@ constexpr FormatKernels row(const char* name) {
     kernels.dequantise = dequantise_floats<Format>;
   }
 #if defined(WITH_AMX)
-  kernels.multiply_amx = multiply_amx<Format>;
+  kernels.multiply_amx = multiply_as_halves<Format>;
+  kernels.packing = &kPacking<HalfActivations<Format::kQuantised>>;
+#endif
+  return kernels;
+}
+
+// Q4_128 with one scale for each aligned 512 weights of a row.
+constexpr FormatKernels with_shared_scales(FormatKernels kernels) {
+#if defined(WITH_AMX)
+  kernels.multiply_amx = multiply_as_bytes;
+  kernels.packing = &kPacking<ByteOperands>;
 #endif
   return kernels;
 }
 
 constexpr FormatKernels kFormats[] = {
-    row<F32>("F32"),       row<F16>("F16"),       row<BF16>("BF16"),       row<Q8_0>("Q8_0"),
-    row<Q4_0>("Q4_0"),     row<Q4_1>("Q4_1"),     row<Q5_0>("Q5_0"),       row<Q5_1>("Q5_1"),
-    row<Q2_K>("Q2_K"),     row<Q3_K>("Q3_K"),     row<Q4_K>("Q4_K"),       row<Q5_K>("Q5_K"),
-    row<Q6_K>("Q6_K"),     row<IQ1_S>("IQ1_S"),   row<IQ1_M>("IQ1_M"),     row<IQ2_XXS>("IQ2_XXS"),
-    row<IQ2_XS>("IQ2_XS"), row<IQ2_S>("IQ2_S"),   row<IQ3_XXS>("IQ3_XXS"), row<IQ3_S>("IQ3_S"),
-    row<IQ4_NL>("IQ4_NL"), row<IQ4_XS>("IQ4_XS"), row<MXFP4>("MXFP4"),     row<NVFP4>("NVFP4"),
-    row<F8_128>("F8_128"), row<Q4_128>("Q4_128"),
+    row<F32>("F32"),         row<F16>("F16"),       row<BF16>("BF16"),
+    row<Q8_0>("Q8_0"),       row<Q4_0>("Q4_0"),     row<Q4_1>("Q4_1"),
+    row<Q5_0>("Q5_0"),       row<Q5_1>("Q5_1"),     row<Q2_K>("Q2_K"),
+    row<Q3_K>("Q3_K"),       row<Q4_K>("Q4_K"),     row<Q5_K>("Q5_K"),
+    row<Q6_K>("Q6_K"),       row<IQ1_S>("IQ1_S"),   row<IQ1_M>("IQ1_M"),
+    row<IQ2_XXS>("IQ2_XXS"), row<IQ2_XS>("IQ2_XS"), row<IQ2_S>("IQ2_S"),
+    row<IQ3_XXS>("IQ3_XXS"), row<IQ3_S>("IQ3_S"),   row<IQ4_NL>("IQ4_NL"),
+    row<IQ4_XS>("IQ4_XS"),   row<MXFP4>("MXFP4"),   row<NVFP4>("NVFP4"),
+    row<F8_128>("F8_128"),   row<Q4_128>("Q4_128"), with_shared_scales(row<Q4_128>("Q4_512")),
 };
 
-constexpr KernelSet kernel_set(const char* name, const AmxKernels* amx) {
+constexpr KernelSet kernel_set(const char* name, void (*attend_amx)(AttentionTask&)) {
   return {
       .name = name,
       .formats = kFormats,
@@ -110,7 +122,7 @@ constexpr KernelSet kernel_set(const char* name, const AmxKernels* amx) {
       .store_kv = store_kv,
       .load_latent = load_latent,
       .attend = attend,
-      .amx = amx,
+      .attend_amx = attend_amx,
   };
 }
 
@@ -122,8 +134,7 @@ constexpr KernelSet kernel_set(const char* name, const AmxKernels* amx) {
 const KernelSet kKernels = kernel_set(NAME_OF(WINDLASS_ISA), nullptr);
 
 #if defined(WITH_AMX)
-constexpr AmxKernels kAmx{packed_bytes, pack, attend_amx};
-const KernelSet kKernelsWithAmx = kernel_set(kTuned ? "amx" : "plain_amx", &kAmx);
+const KernelSet kKernelsWithAmx = kernel_set(kTuned ? "amx" : "plain_amx", attend_amx);
 #endif
 
 }  // namespace windlass::WINDLASS_ISA

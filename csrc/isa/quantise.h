@@ -21,16 +21,18 @@ INLINE int chunks_of(int columns) { return (columns + kChunk - 1) / kChunk; }
 
 inline size_t quantised_bytes(int columns) { return chunks_of(columns) * sizeof(QuantisedChunk); }
 
+// On the bits of floats, so that a NaN wins and reaches the result.
+INLINE Ints max_magnitude(Ints largest, Words x) {
+  const Ints magnitude = Ints(x & 0x7FFFFFFF);
+  return magnitude > largest ? magnitude : largest;
+}
+
 inline void quantise_chunk(const float* x, QuantisedChunk& out) {
   Words values[kGroup];
   Ints largest_bits{};
   for (int i = 0; i < kGroup; i += 4) {
     load_columns([&](int lane) INLINED { return x + lane * kGroup + i; }, values + i);
-    // As integers, so that a NaN wins and reaches the result.
-    UNROLL for (int j = i; j < i + 4; ++j) {
-      const Ints magnitude = Ints(values[j] & 0x7FFFFFFF);
-      largest_bits = magnitude > largest_bits ? magnitude : largest_bits;
-    }
+    UNROLL for (int j = i; j < i + 4; ++j) largest_bits = max_magnitude(largest_bits, values[j]);
   }
   const Floats largest = Floats(largest_bits);
   const Floats inverse = largest > 1e-30f ? 127.0f / largest : Floats{};

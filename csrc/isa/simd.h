@@ -101,7 +101,7 @@ INLINE Words pick_lanes(Words x, Words y) {
   return Words(X86(shuffle_ps)(Floats(x), Floats(y), a | b << 2 | c << 4 | d << 6));
 }
 
-// In each quad, the bytes of `x` at `indices`; zero for an index of 0x80.
+// In each quad, the bytes of `x` at `indices` modulo 16; zero for an index from 0x80.
 INLINE Words pick_bytes(Words x, Words indices) {
   return Words(X86(shuffle_epi8)(NativeInts(x), NativeInts(indices)));
 }
@@ -153,6 +153,15 @@ INLINE Words widen(Halves x) {
   return Words(_mm512_cvtepu16_epi32(__m256i(x)));
 #else
   return Words(_mm256_cvtepu16_epi32(__m128i(x)));
+#endif
+}
+
+// The lanes of `x` at `indices`, modulo kLanes.
+INLINE Words pick_words(Words x, Words indices) {
+#if defined(__AVX512F__)
+  return Words(_mm512_permutexvar_epi32(__m512i(indices), __m512i(x)));
+#else
+  return Words(_mm256_permutevar8x32_epi32(__m256i(x), __m256i(indices)));
 #endif
 }
 

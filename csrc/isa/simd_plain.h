@@ -43,7 +43,7 @@ inline Words pick_bytes(Words x, Words indices) {
   Bytes picked{};
   for (int i = 0; i < 4 * kLanes; ++i) {
     const uint8_t index = Bytes(indices)[i];
-    if (index < 0x80) picked[i] = Bytes(x)[i / 16 * 16 + index];
+    if (index < 0x80) picked[i] = Bytes(x)[i / 16 * 16 + index % 16];
   }
   return Words(picked);
 }
@@ -76,4 +76,8 @@ inline Words join_tops(Words early, Words late) {
   const Halves tops[] = {__builtin_convertvector(early >> 16, Halves),
                          __builtin_convertvector(late >> 16, Halves)};
   return load<Words>(tops);
+}
+
+inline Words pick_words(Words x, Words indices) {
+  return lane_words([&](int lane) { return x[indices[lane] % kLanes]; });
 }

@@ -162,15 +162,15 @@ std::vector<Span> spans_of(const Batch& batch, int tokens, int pages) {
 
 int rows_per_attention_task(const Processor& cpu, int rows) {
   // AMX converts each page first, which takes many rows to repay.
-  if (cpu.kernels.amx) return kMaxQueryRows;
+  if (cpu.kernels.has_amx()) return kMaxQueryRows;
   return std::min(48, round_up(divide_up(rows, divide_up(rows, 48)), 12));
 }
 
 void run_attention_task(const Processor& cpu, AttentionTask& task, int thread) {
   task.workspace = cpu.workspace(thread);
-  const bool amx = cpu.kernels.amx && task.rows >= 32 && task.kv.key_size % 32 == 0 &&
+  const bool amx = cpu.kernels.has_amx() && task.rows >= 32 && task.kv.key_size % 32 == 0 &&
                    task.kv.value_size % 32 == 0;
-  (amx ? cpu.kernels.amx->attend : cpu.kernels.attend)(task);
+  (amx ? cpu.kernels.attend_amx : cpu.kernels.attend)(task);
 }
 
 void attend_spans(Processor& cpu, Input queries, float scale, const KvCache& kv, const Batch& batch,

@@ -64,9 +64,12 @@ class Expansion {
     const int page_halves = kPageTokens * (step.query_size() + heads_.value);
     weights_ = take(heads_.plain + heads_.value, heads_.latent);
     latents_ = take(kProductTokens, step.cache.key_size);
+    matrix_ = step.cpu.matrix("F32", reinterpret_cast<const uint8_t*>(weights_.data),
+                              sizeof(float) * weights_.count * weights_.width, weights_.count,
+                              weights_.width, nullptr, 0);
+    const Packing* packing = matrix_.format->packing;
     packed_ =
-        take(1, kernels_.amx ? kernels_.amx->packed_bytes(kProductTokens, heads_.latent) / 4 : 0)
-            .data;
+        take(1, kernels_.has_amx() ? packing->bytes(kProductTokens, heads_.latent) / 4 : 0).data;
     log2_weights_ = take(1, span.count).data;
     expanded_ = {reinterpret_cast<Half*>(take(kPages, page_halves / 2).data),
                  size_t(page_halves),
@@ -127,19 +130,17 @@ class Expansion {
 
   Output multiply(const float* const* rows, int count) const {
     const Processor& cpu = step_.cpu;
-    const Matrix matrix = cpu.matrix("F32", reinterpret_cast<const uint8_t*>(weights_.data),
-                                     sizeof(float) * weights_.count * weights_.width,
-                                     weights_.count, weights_.width, nullptr, 0);
+    const Matrix& matrix = matrix_;
     const Output out{cpu.block(thread_, 0), count, matrix.rows, matrix.rows + 16};
     const void* inputs[kProductTokens];
     std::copy_n(rows, count, inputs);
-    if (kernels_.amx) {
+    if (kernels_.has_amx()) {
       for (int first = 0; first < count; first += kAmxPackTokens) {
-        kernels_.amx->pack(rows + first, first, count, matrix.columns, false, packed_);
+        matrix.format->packing->pack(rows + first, first, count, matrix.columns, packed_);
       }
       inputs[0] = packed_;
     }
-    (kernels_.amx ? matrix.format->multiply_amx : matrix.format->multiply)(
+    (kernels_.has_amx() ? matrix.format->multiply_amx : matrix.format->multiply)(
         matrix,
         {0, matrix.rows, 0, inputs, count, out.data, size_t(out.stride), cpu.workspace(thread_)});
     return out;
@@ -176,6 +177,7 @@ class Expansion {
   int thread_;
   size_t floats_ = 0;
   Output weights_{}, latents_{};
+  Matrix matrix_;  // on `weights_`
   float *packed_, *log2_weights_;
   int32_t pages_[kPages];
   KvHead expanded_;

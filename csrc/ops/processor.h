@@ -54,7 +54,7 @@ struct Processor {
 
   // Fewer tokens are as quick without, and then round as they do on a GPU.
   bool uses_amx(const Matrix& matrix, int tokens) const {
-    return kernels.amx && matrix.may_round && tokens > 8;
+    return kernels.has_amx() && matrix.may_round && tokens > 8;
   }
 
   // Touches the fresh memory of matrices, so that each team's rows come to lie on its NUMA node.

@@ -43,34 +43,42 @@ Activations::Activations(Processor& cpu, Scratch& scratch, Input x,
       x_(x),
       level_bytes_(cpu.kernels.quantised_bytes(x.width)),
       tasks_(&cpu.notes),
-      offsets_(blocks.size(), &cpu.notes) {
+      forms_(&cpu.notes),
+      first_forms_(&cpu.notes) {
   for (const Matrix& reader : readers) {
     require(reader.columns == x.width && x.width % kGroup == 0,
             "a product's inputs must match its weights, and be a multiple of 32");
   }
   size_t bytes = 0;
   tasks_.reserve(blocks.size());
+  forms_.reserve(blocks.size());
+  first_forms_.reserve(blocks.size());
   for (int block = 0; block < std::ssize(blocks); ++block) {
     const int tokens = blocks[block].count;
+    first_forms_.push_back(static_cast<int>(forms_.size()));
     for (const Matrix& reader : readers) {
-      const Form form = form_for(reader, tokens);
-      if (form == kFloats || offsets_[block].of[form] >= 0) continue;
-      offsets_[block].of[form] = bytes;
-      bytes +=
-          form == kLevels ? level_bytes_ * tokens : cpu.kernels.amx->packed_bytes(tokens, x.width);
-      const int step = form == kLevels ? divide_up(2048, x.width) : kAmxPackTokens;
+      const Packing* packing = packing_for(reader, block);
+      if ((!packing && !reader.format->quantised) || find_form(block, packing)) continue;
+      const int step = packing ? kAmxPackTokens : divide_up(2048, x.width);
       for (int first = 0; first < tokens; first += step) {
-        tasks_.push_back({block, form, first, std::min(step, tokens - first)});
+        tasks_.push_back(
+            {block, static_cast<int>(forms_.size()), first, std::min(step, tokens - first)});
       }
+      forms_.push_back({packing, bytes});
+      bytes += packing ? packing->bytes(tokens, x.width) : level_bytes_ * tokens;
     }
   }
   memory_ = scratch.take<std::byte>(bytes);
 }
 
-Activations::Form Activations::form_for(const Matrix& reader, int tokens) const {
-  const bool quantised = reader.format->quantised;
-  if (cpu_.uses_amx(reader, tokens)) return quantised ? kPackedForLevels : kPackedForFloats;
-  return quantised ? kLevels : kFloats;
+const Packing* Activations::packing_for(const Matrix& reader, int block) const {
+  return cpu_.uses_amx(reader, blocks[block].count) ? reader.format->packing : nullptr;
+}
+
+const Activations::Form* Activations::find_form(int block, const Packing* packing) const {
+  const auto found = std::ranges::find(forms_.begin() + first_forms_[block], forms_.end(), packing,
+                                       &Form::packing);
+  return found == forms_.end() ? nullptr : &*found;
 }
 
 const float* Activations::row(const TokenBlock& block, int token) const {
@@ -80,8 +88,9 @@ const float* Activations::row(const TokenBlock& block, int token) const {
 void Activations::operator()(Claim claim) const {
   const auto [place, form, first, count] = tasks_[claim.task];
   const TokenBlock& block = blocks[place];
-  std::byte* out = memory_ + offsets_[place].of[form];
-  if (form == kLevels) {
+  std::byte* out = memory_ + forms_[form].offset;
+  const Packing* packing = forms_[form].packing;
+  if (!packing) {
     for (int token = first; token < first + count; ++token) {
       cpu_.kernels.quantise(row(block, token), x_.width, out + token * level_bytes_);
     }
@@ -89,19 +98,20 @@ void Activations::operator()(Claim claim) const {
   }
   const float* rows[kAmxPackTokens];
   for (int i = 0; i < count; ++i) rows[i] = row(block, first + i);
-  cpu_.kernels.amx->pack(rows, first, block.count, x_.width, form == kPackedForLevels, out);
+  packing->pack(rows, first, block.count, x_.width, out);
 }
 
 void Activations::multiply_into(const Matrix& matrix, const Piece& piece, Output out) const {
   const TokenBlock& block = blocks[piece.block];
-  const Form form = form_for(matrix, block.count);
-  const bool packed = form != kFloats && form != kLevels;
+  const Packing* packing = packing_for(matrix, piece.block);
+  const Form* form =
+      packing || matrix.format->quantised ? find_form(piece.block, packing) : nullptr;
   const void* inputs[kMaxBlockTokens];
-  for (int i = 0; i < (packed ? 1 : block.count); ++i) {
-    inputs[i] = form == kFloats ? static_cast<const void*>(row(block, i))
-                                : memory_ + offsets_[piece.block].of[form] + i * level_bytes_;
+  for (int i = 0; i < (packing ? 1 : block.count); ++i) {
+    inputs[i] =
+        form ? memory_ + form->offset + i * level_bytes_ : static_cast<const void*>(row(block, i));
   }
-  (packed ? matrix.format->multiply_amx : matrix.format->multiply)(
+  (packing ? matrix.format->multiply_amx : matrix.format->multiply)(
       matrix, {piece.first_row, piece.rows, piece.rows_ahead, inputs, block.count, out.data,
                size_t(out.stride), cpu_.workspace(piece.thread)});
 }

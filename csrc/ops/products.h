@@ -48,24 +48,27 @@ class Activations {
   const std::span<const TokenBlock> blocks;
 
  private:
-  enum Form { kLevels, kPackedForLevels, kPackedForFloats, kFloats };
+  // A block's activations as int8 levels, or else packed for AMX.
+  struct Form {
+    const Packing* packing;
+    size_t offset;
+  };
   struct Task {
-    int block;
-    Form form;
+    int block, form;
     int first, count;
   };
-  struct Offsets {
-    int64_t of[kFloats] = {-1, -1, -1};
-  };
 
-  Form form_for(const Matrix&, int tokens) const;
+  // Null if the block has no such form yet.
+  const Form* find_form(int block, const Packing*) const;
+  const Packing* packing_for(const Matrix&, int block) const;
   const float* row(const TokenBlock&, int token) const;
 
   Processor& cpu_;
   Input x_;
   size_t level_bytes_;
   Table<Task> tasks_;
-  Table<Offsets> offsets_;
+  Table<Form> forms_;
+  Table<int> first_forms_;  // each block's
   std::byte* memory_;
 };
 

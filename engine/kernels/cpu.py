@@ -128,7 +128,8 @@ class CpuOps:
     def matrix_from(self, data: np.ndarray, format: Format, shape: Sequence[int]) -> native.Matrix:
         """A matrix on those very bytes, which it keeps alive."""
         rows, columns = math.prod(shape[:-1]), shape[-1]
-        return native.Matrix(self.processor, format.name, data, rows, columns, codebook(format))
+        name = "Q4_512" if format.shares_scales else format.name
+        return native.Matrix(self.processor, name, data, rows, columns, codebook(format))
 
     bank_from = native.ExpertBank
 

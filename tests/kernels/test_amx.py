@@ -3,6 +3,8 @@
 Weights and activations are rounded to bfloat16, which costs about 0.25% in a product.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -41,6 +43,28 @@ def test_any_shape_is_nearer_than_with_int8(ops, tmp_path_factory, format, rows,
     columns = -(-units * 32 // block) * block
     error = product_error(ops, tmp_path_factory.mktemp("w"), format, rows, columns, tokens)
     assert 1e-4 < error < 3.5e-3
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "tokens"), [(37, 128, 9), (32, 1408, 33), (70, 4608, 300)]
+)
+def test_weights_that_share_scales_stay_integers(ops, rows, columns, tokens):
+    rng = np.random.default_rng(0)
+    format = replace(FORMATS["Q4_128"], shares_scales=True)
+    blocks = reference.random_blocks(format, (rows, columns), rng).reshape(rows, -1, 66)
+    blocks[..., :2] = blocks[:, np.arange(columns // 128) // 4 * 4, :2]
+    matrix = ops.matrix_from(blocks.ravel(), format, (rows, columns))
+    # Whole numbers, with 127 in each group, lose nothing to rounding.
+    x = rng.integers(-127, 128, (tokens, columns)).astype(np.float32)
+    x[:, ::32] = 127
+    x *= np.repeat(rng.uniform(0.1, 9, (tokens, 9)), 512, axis=1)[:, :columns]
+    x[1, 5], out = np.nan, np.empty((tokens, rows), np.float32)
+
+    ops.run(lambda: ops.linear(x, [matrix], out))
+
+    expected = x @ reference.decode(blocks.reshape(rows, -1), format).T
+    assert np.isnan(out[1]).all()
+    assert relative_error(np.delete(out, 1, 0), np.delete(expected, 1, 0)) < 1e-5
 
 
 def test_long_rows_go_through_several_panels(ops, tmp_path):

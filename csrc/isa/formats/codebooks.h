@@ -13,11 +13,16 @@ struct Coded : Quantised<kWeights, kBytes, kLargest, kParts> {
   static constexpr int kCodebookEntries = kValueWords + kGridEntries;
 };
 
-// Replaces each code by its value, plus kZero.
+// Each code's value plus kZero, in every quad.
+template <int kZero>
+INLINE Words load_values(Blocks blocks) {
+  const Words values = load_quads([&](int) INLINED { return blocks.codebook; });
+  return kZero > 0 ? (values ^ 0x80808080) - (128 - kZero) * 0x01010101u : values;
+}
+
 template <int kZero>
 INLINE void look_up_values(Blocks blocks, Words* codes) {
-  Words values = load_quads([&](int) INLINED { return blocks.codebook; });
-  if constexpr (kZero > 0) values = (values ^ 0x80808080) - (128 - kZero) * 0x01010101;
+  const Words values = load_values<kZero>(blocks);
   UNROLL for (int i = 0; i < kGroupWords; ++i) codes[i] = pick_bytes(values, codes[i]);
 }
 
@@ -31,7 +36,10 @@ INLINE void put_entry(Words entry, int i, Words* codes) {
   codes[2 * i + 1] = entry >> 4 & kNibbles;
 }
 
-INLINE Words byte_of(Words x, int i) { return x >> 8 * i & 255; }
+INLINE Words byte_of(Words x, int i) {
+  if (i == 0 || i == 3) return x >> 8 * i & 255;
+  return pick_bytes(x, by_group(4, 4) + (0x80808000 + i));
+}
 // Most of these formats store a scale s for 2s + 1.
 INLINE Floats odd(Words scale) { return to_floats(scale + scale + 1); }
 
@@ -69,64 +77,80 @@ struct IQ1_M : Coded<256, 56, 18, 2, 2048> {
   }
 };
 
-// A grid gives magnitudes of at most kZero, and a code's top bit negates them.
-template <int kBytes, int kZero, int kParts, int kGridEntries>
+// A grid gives magnitudes of at most kZero, and bit kSignBit of a code negates them. With bit 2,
+// which suits up to four magnitudes, nibbles need no masking.
+template <int kBytes, int kZero, int kParts, int kGridEntries, int kSignBit = 3>
 struct SignedGrid : Coded<256, kBytes, 2 * kZero, kParts, kGridEntries> {
-  // `signs` has a bit for each weight, and `scales` a nibble for each part.
+  // signed_entry(i) is the codes of a group's i-th eight weights. `scales` has a nibble for each
+  // part.
   template <class Entry>
-  INLINE static void finish(Blocks blocks, Entry entry, Words signs, Words scales, float unit,
+  INLINE static void finish(Blocks blocks, Entry signed_entry, Words scales, float unit,
                             Decoded<kParts>& out) {
-    UNROLL for (int i = 0; i < 4; ++i) put_entry(entry(i) | spread_bits(signs, i), i, out.levels);
-    look_up_values<kZero>(blocks, out.levels);
+    Words values = load_values<kZero>(blocks);
+    if constexpr (kSignBit == 2) values = pick_lanes<0, 2, 0, 2>(values, values);
+    constexpr uint32_t kMask = kSignBit == 2 ? ~0u : kNibbles;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const Words entry = signed_entry(i);
+      out.levels[2 * i] = pick_bytes(values, entry & kMask);
+      out.levels[2 * i + 1] = pick_bytes(values, entry >> 4 & kMask);
+    }
     UNROLL for (int part = 0; part < kParts; ++part) {
       out.scale[part] = blocks.half_of_256(0) * unit * odd(scales >> 4 * part & 15);
     }
     finish_centred<kZero>(out);
   }
-};
 
-// Each byte has seven signs, and gains an eighth that makes their number even.
-INLINE Words with_parity(Words signs) {
-  Words parity = signs ^ signs >> 4;
-  parity ^= parity >> 2;
-  return signs | ((parity ^ parity >> 1) & 0x01010101) << 7;
-}
-
-INLINE Words unpack_signs(Words sevens) {
-  const Words pairs = (sevens & 0x3FFF) | (sevens << 2 & 0x3FFF0000);
-  return with_parity((pairs & 0x007F007F) | (pairs << 1 & 0x7F007F00));
-}
-
-struct IQ2_XXS : SignedGrid<66, 43, 1, 256> {
-  INLINE static void decode(Blocks blocks, Result& out) {
-    Words indices, bits;
-    blocks.each_group(2, indices, bits);
-    const auto entry = [&](int i) INLINED { return grid_entry(blocks, byte_of(indices, i)); };
-    finish(blocks, entry, unpack_signs(bits), bits >> 28, 0.125f, out);
+  // Negates an entry's codes by the seven bits from `at`, and by an eighth that makes their number
+  // even.
+  INLINE static Words with_signs(Words entry, Words bits, int at) {
+    constexpr int kIndexBits = kLanes == 16 ? 4 : 3;
+    UNROLL for (int first = 0; first < 7; first += kIndexBits) {
+      const Words table = lane_words([&](int lane) INLINED {
+        uint32_t signs = 0;
+        UNROLL for (int i = first; i < first + kIndexBits; ++i) {
+          if (i < 7 && lane >> (i - first) & 1) signs ^= 1 << (i % 4 * 8 + i / 4 * 4) | 1 << 28;
+        }
+        return signs << kSignBit;
+      });
+      entry ^= pick_words(table, bits >> (at + first));
+    }
+    return entry;
   }
 };
 
-struct IQ2_XS : SignedGrid<74, 43, 2, 512> {
+struct IQ2_XXS : SignedGrid<66, 43, 1, 256, 2> {
+  INLINE static void decode(Blocks blocks, Result& out) {
+    Words indices, bits;
+    blocks.each_group(2, indices, bits);
+    const auto entry = [&](int i) INLINED {
+      return with_signs(grid_entry(blocks, byte_of(indices, i)), bits, 7 * i);
+    };
+    finish(blocks, entry, bits >> 28, 0.125f, out);
+  }
+};
+
+struct IQ2_XS : SignedGrid<74, 43, 2, 512, 2> {
   INLINE static void decode(Blocks blocks, Result& out) {
     // Four times: a 9-bit index and seven signs.
     Words words[2];
     blocks.each_group(2, words[0], words[1]);
-    const auto entry = [&](int i)
-                           INLINED { return grid_entry(blocks, words[i / 2] >> i % 2 * 16 & 511); };
-    const auto signs = [&](int i)
-                           INLINED { return (words[i] >> 9 & 0x7F) | (words[i] >> 17 & 0x7F00); };
-    finish(blocks, entry, with_parity(signs(0) | signs(1) << 16), blocks.each_group<1>(66), 0.125f,
-           out);
+    const auto entry = [&](int i) INLINED {
+      return with_signs(grid_entry(blocks, words[i / 2] >> i % 2 * 16 & 511), words[i / 2],
+                        i % 2 * 16 + 9);
+    };
+    finish(blocks, entry, blocks.each_group<1>(66), 0.125f, out);
   }
 };
 
-struct IQ2_S : SignedGrid<82, 43, 2, 1024> {
+struct IQ2_S : SignedGrid<82, 43, 2, 1024, 2> {
   INLINE static void decode(Blocks blocks, Result& out) {
     const Words low = blocks.each_group<4>(2), top = blocks.each_group<1>(66);
+    const Words signs = blocks.each_group<4>(34);
     const auto entry = [&](int i) INLINED {
-      return grid_entry(blocks, byte_of(low, i) | (top << (8 - 2 * i) & 0x300));
+      return grid_entry(blocks, byte_of(low, i) | (top << (8 - 2 * i) & 0x300)) |
+             spread_bits(signs, i) >> 1;
     };
-    finish(blocks, entry, blocks.each_group<4>(34), blocks.each_group<1>(74), 0.125f, out);
+    finish(blocks, entry, blocks.each_group<1>(74), 0.125f, out);
   }
 };
 
@@ -145,15 +169,19 @@ INLINE auto entry_pairs(Blocks blocks, Words top) {
 struct IQ3_XXS : SignedGrid<98, 62, 1, 256> {
   INLINE static void decode(Blocks blocks, Result& out) {
     const Words bits = blocks.each_group<4>(66);
-    finish(blocks, entry_pairs(blocks, Words{}), unpack_signs(bits), bits >> 28, 0.25f, out);
+    const auto codes = entry_pairs(blocks, Words{});
+    finish(
+        blocks, [&](int i) INLINED { return with_signs(codes(i), bits, 7 * i); }, bits >> 28, 0.25f,
+        out);
   }
 };
 
 struct IQ3_S : SignedGrid<110, 15, 1, 512> {
   INLINE static void decode(Blocks blocks, Result& out) {
     const Words scales = blocks.bytes(106, [](int) { return 0; }, 4) >> by_group(4);
-    finish(blocks, entry_pairs(blocks, blocks.each_group<1>(66)), blocks.each_group<4>(74), scales,
-           1, out);
+    const Words signs = blocks.each_group<4>(74);
+    const auto codes = entry_pairs(blocks, blocks.each_group<1>(66));
+    finish(blocks, [&](int i) INLINED { return codes(i) | spread_bits(signs, i); }, scales, 1, out);
   }
 };
 

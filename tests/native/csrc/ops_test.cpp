@@ -44,6 +44,10 @@ struct Inputs {
     if (format.name == std::string_view("F8_128")) {
       for (size_t i = 3; i < bytes.size(); i += format.block_bytes) bytes[i] = 0x3C;
     }
+    if (format.name == std::string_view("Q4_512")) {
+      for (size_t i = 0; i < bytes.size(); i += format.block_bytes)
+        std::copy_n("\x55\x18", 2, &bytes[i]);
+    }
     return cpu.matrix(format.name, bytes.data(), bytes.size(), rows, columns, codebook.data(),
                       format.codebook_entries);
   }
@@ -77,7 +81,7 @@ void check_all_agree(const Compute& compute) {
       size += std::pow(expected[i], 2);
     }
     INFO(std::string(set->name));
-    CHECK(std::sqrt(error / size) < (set->amx ? 2e-2 : 2e-3));
+    CHECK(std::sqrt(error / size) < (set->has_amx() ? 2e-2 : 2e-3));
   }
 }
 
