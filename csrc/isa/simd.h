@@ -119,12 +119,6 @@ INLINE Words load_quads(Address of_quad) {
 
 #if defined(__AVX512F__)
 INLINE Floats to_floats(Halves x) { return _mm512_cvtph_ps(__m256i(x)); }
-INLINE Words look_up(const int32_t* table, Words indices) {
-  // A gather waits for what its register held. Compilers forget that if they know the mask.
-  __mmask16 all = 0xFFFF;
-  asm("" : "+k"(all));
-  return Words(_mm512_mask_i32gather_epi32(__m512i{}, all, __m512i(indices), table, 4));
-}
 INLINE Floats swap_quads(Floats x, int distance) {
   return distance == 1 ? _mm512_shuffle_f32x4(x, x, 0xB1) : _mm512_shuffle_f32x4(x, x, 0x4E);
 }
@@ -136,15 +130,36 @@ INLINE Floats spread_half_pairs(Pair of_octet) {
 }
 #else
 INLINE Floats to_floats(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
-INLINE Words look_up(const int32_t* table, Words indices) {
-  __m256i all = __m256i(~Words{});
-  asm("" : "+v"(all));
-  return Words(_mm256_mask_i32gather_epi32(__m256i{}, table, __m256i(indices), all, 4));
-}
 INLINE Floats swap_quads(Floats x, int) { return _mm256_permute2f128_ps(x, x, 1); }
 template <class Pair>
 INLINE Floats spread_half_pairs(Pair of_octet) {
   return to_floats(Halves(_mm_set1_epi32(of_octet(0))));
+}
+#endif
+
+// A gather waits for what its register held, which compilers forget if they know its mask.
+#if defined(__AVX512F__)
+#define GATHERS
+INLINE Words gather(const int32_t* table, Words indices) {
+  __mmask16 all = 0xFFFF;
+  asm("" : "+k"(all));
+  return Words(_mm512_mask_i32gather_epi32(__m512i{}, all, __m512i(indices), table, 4));
+}
+#elif defined(__AVXVNNI__)
+#define GATHERS
+INLINE Words gather(const int32_t* table, Words indices) {
+  __m256i all = __m256i(~Words{});
+  asm("" : "+v"(all));
+  return Words(_mm256_mask_i32gather_epi32(__m256i{}, table, __m256i(indices), all, 4));
+}
+#else
+// Most processors with nothing newer than AVX2 gather in microcode, and this is quicker.
+template <class Address>
+INLINE Words load_lanes(Address of_lane) {
+  const auto one = [&](int lane) INLINED { return __m256i(splat_word(of_lane(lane))); };
+  const auto two = [&](int i) INLINED { return _mm256_blend_epi32(one(i), one(i + 1), 0xAA); };
+  const auto four = [&](int i) INLINED { return _mm256_blend_epi32(two(i), two(i + 2), 0xCC); };
+  return Words(_mm256_blend_epi32(four(0), four(4), 0xF0));
 }
 #endif
 

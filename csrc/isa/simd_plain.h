@@ -55,7 +55,9 @@ INLINE Words load_quads(Address of_quad) {
   return load<Words>(bytes);
 }
 
-inline Words look_up(const int32_t* table, Words indices) {
+// Not for speed: this way the decoders' gathering form is tested on any processor.
+#define GATHERS
+inline Words gather(const int32_t* table, Words indices) {
   return lane_words([&](int lane) { return table[indices[lane]]; });
 }
 

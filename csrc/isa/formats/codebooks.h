@@ -26,8 +26,51 @@ INLINE void look_up_values(Blocks blocks, Words* codes) {
   UNROLL for (int i = 0; i < kGroupWords; ++i) codes[i] = pick_bytes(values, codes[i]);
 }
 
-INLINE Words grid_entry(Blocks blocks, Words index) {
-  return look_up(blocks.codebook + kValueWords, index);
+INLINE Words byte_of(Words x, int i) {
+  if (i == 0 || i == 3) return x >> 8 * i & 255;
+  return pick_bytes(x, by_group(4, 4) + (0x80808000 + i));
+}
+
+// These two read a block of 256: byte or half `i` of a field at `at`, which has `size` bytes for
+// each group.
+struct OneGroup {
+  const uint8_t* block;
+  int group;
+
+  INLINE uint32_t byte(int at, int size, int i) const { return block[at + size * group + i]; }
+  INLINE uint32_t half(int at, int size, int i) const {
+    return load<Half>(block + at + size * group + 2 * i);
+  }
+};
+
+struct AllGroups {
+  Blocks blocks;
+
+  INLINE Words byte(int at, int size, int i) const {
+    return size == 1 ? word(at, 1, 0) : byte_of(word(at, size, i / 4), i % 4);
+  }
+  INLINE Words half(int at, int size, int i) const {
+    return size == 2 ? word(at, 2, 0) : word(at, size, i / 2) >> i % 2 * 16 & 0xFFFF;
+  }
+  INLINE Words word(int at, int size, int i) const {
+    if (size == 1) return blocks.each_group<1>(at);
+    if (size == 2) return blocks.each_group<2>(at);
+    if (size == 4) return blocks.each_group<4>(at);
+    Words both[2];
+    blocks.each_group(at, both[0], both[1]);
+    return both[i];
+  }
+};
+
+// Each group's entry at index(group). It is given either reader.
+template <class Index>
+INLINE Words grid_entry(Blocks blocks, Index index) {
+  const int32_t* grid = blocks.codebook + kValueWords;
+#if defined(GATHERS)
+  return gather(grid, index(AllGroups{blocks}));
+#else
+  return load_lanes([&](int lane) INLINED { return grid + index(OneGroup{blocks[0], lane}); });
+#endif
 }
 
 // An entry is the codes of a group's i-th eight weights.
@@ -36,19 +79,18 @@ INLINE void put_entry(Words entry, int i, Words* codes) {
   codes[2 * i + 1] = entry >> 4 & kNibbles;
 }
 
-INLINE Words byte_of(Words x, int i) {
-  if (i == 0 || i == 3) return x >> 8 * i & 255;
-  return pick_bytes(x, by_group(4, 4) + (0x80808000 + i));
-}
 // Most of these formats store a scale s for 2s + 1.
 INLINE Floats odd(Words scale) { return to_floats(scale + scale + 1); }
 
 struct IQ1_S : Coded<256, 50, 2, 1, 2048> {
   INLINE static void decode(Blocks blocks, Result& out) {
     // A group's 16 bits: the tops of its four indices, a 3-bit scale, and the sign of its shift.
-    const Words low = blocks.each_group<4>(2), bits = blocks.each_group<2>(34);
+    const Words bits = blocks.each_group<2>(34);
     UNROLL for (int i = 0; i < 4; ++i) {
-      put_entry(grid_entry(blocks, byte_of(low, i) | (bits << 8 >> 3 * i & 0x700)), i, out.levels);
+      const auto index = [&](auto group) INLINED {
+        return group.byte(2, 4, i) | (group.half(34, 2, 0) << 8 >> 3 * i & 0x700);
+      };
+      put_entry(grid_entry(blocks, index), i, out.levels);
     }
     out.scale[0] = blocks.half_of_256(0) * odd(bits >> 12 & 7);
     out.offset[0] = out.scale[0] * fma(to_floats(bits >> 15), splat(-0.25f), splat(-0.875f));
@@ -58,9 +100,12 @@ struct IQ1_S : Coded<256, 50, 2, 1, 2048> {
 // Each eight weights shift up or down by an eighth, so levels count in eighths.
 struct IQ1_M : Coded<256, 56, 18, 2, 2048> {
   INLINE static void decode(Blocks blocks, Result& out) {
-    const Words low = blocks.each_group<4>(0), bits = blocks.each_group<2>(32);
+    const Words bits = blocks.each_group<2>(32);
     UNROLL for (int i = 0; i < 4; ++i) {
-      put_entry(grid_entry(blocks, byte_of(low, i) | (bits << 8 >> 4 * i & 0x700)), i, out.levels);
+      const auto index = [&](auto group) INLINED {
+        return group.byte(0, 4, i) | (group.half(32, 2, 0) << 8 >> 4 * i & 0x700);
+      };
+      put_entry(grid_entry(blocks, index), i, out.levels);
       const Words shift = Words(Ints(~bits << (28 - 4 * i)) >> 31) & 0x02020202;
       UNROLL for (int j = 2 * i; j < 2 * i + 2; ++j) out.levels[j] = out.levels[j] << 3 | shift;
     }
@@ -120,10 +165,11 @@ struct SignedGrid : Coded<256, kBytes, 2 * kZero, kParts, kGridEntries> {
 
 struct IQ2_XXS : SignedGrid<66, 43, 1, 256, 2> {
   INLINE static void decode(Blocks blocks, Result& out) {
-    Words indices, bits;
-    blocks.each_group(2, indices, bits);
+    // Four indices, then four times seven signs and a scale.
+    const Words bits = AllGroups{blocks}.word(2, 8, 1);
     const auto entry = [&](int i) INLINED {
-      return with_signs(grid_entry(blocks, byte_of(indices, i)), bits, 7 * i);
+      const auto index = [&](auto group) INLINED { return group.byte(2, 8, i); };
+      return with_signs(grid_entry(blocks, index), bits, 7 * i);
     };
     finish(blocks, entry, bits >> 28, 0.125f, out);
   }
@@ -132,10 +178,9 @@ struct IQ2_XXS : SignedGrid<66, 43, 1, 256, 2> {
 struct IQ2_XS : SignedGrid<74, 43, 2, 512, 2> {
   INLINE static void decode(Blocks blocks, Result& out) {
     // Four times: a 9-bit index and seven signs.
-    Words words[2];
-    blocks.each_group(2, words[0], words[1]);
     const auto entry = [&](int i) INLINED {
-      return with_signs(grid_entry(blocks, words[i / 2] >> i % 2 * 16 & 511), words[i / 2],
+      const auto index = [&](auto group) INLINED { return group.half(2, 8, i) & 511; };
+      return with_signs(grid_entry(blocks, index), AllGroups{blocks}.word(2, 8, i / 2),
                         i % 2 * 16 + 9);
     };
     finish(blocks, entry, blocks.each_group<1>(66), 0.125f, out);
@@ -144,35 +189,36 @@ struct IQ2_XS : SignedGrid<74, 43, 2, 512, 2> {
 
 struct IQ2_S : SignedGrid<82, 43, 2, 1024, 2> {
   INLINE static void decode(Blocks blocks, Result& out) {
-    const Words low = blocks.each_group<4>(2), top = blocks.each_group<1>(66);
     const Words signs = blocks.each_group<4>(34);
     const auto entry = [&](int i) INLINED {
-      return grid_entry(blocks, byte_of(low, i) | (top << (8 - 2 * i) & 0x300)) |
-             spread_bits(signs, i) >> 1;
+      const auto index = [&](auto group) INLINED {
+        return group.byte(2, 4, i) | (group.byte(66, 1, 0) << (8 - 2 * i) & 0x300);
+      };
+      return grid_entry(blocks, index) | spread_bits(signs, i) >> 1;
     };
     finish(blocks, entry, blocks.each_group<1>(74), 0.125f, out);
   }
 };
 
-// The 3-bit grids have four weights in an entry. `top` has a ninth bit for each index.
-INLINE auto entry_pairs(Blocks blocks, Words top) {
-  Words low[2];
-  blocks.each_group(2, low[0], low[1]);
-  return [=](int i) INLINED {
-    const auto half = [&](int j) INLINED {
-      return grid_entry(blocks, byte_of(low[j / 4], j % 4) | (top << (8 - j) & 0x100));
-    };
-    return half(2 * i) | half(2 * i + 1) << 4;
+// The 3-bit grids have four weights in an entry, and perhaps a ninth bit for each index.
+template <bool kNineBits>
+INLINE Words entry_pair(Blocks blocks, int i) {
+  const auto half = [&](int j) INLINED {
+    return grid_entry(blocks, [&](auto group) INLINED {
+      const auto low = group.byte(2, 8, j);
+      return kNineBits ? low | (group.byte(66, 1, 0) << (8 - j) & 0x100) : low;
+    });
   };
+  return half(2 * i) | half(2 * i + 1) << 4;
 }
 
 struct IQ3_XXS : SignedGrid<98, 62, 1, 256> {
   INLINE static void decode(Blocks blocks, Result& out) {
     const Words bits = blocks.each_group<4>(66);
-    const auto codes = entry_pairs(blocks, Words{});
-    finish(
-        blocks, [&](int i) INLINED { return with_signs(codes(i), bits, 7 * i); }, bits >> 28, 0.25f,
-        out);
+    const auto entry = [&](int i) INLINED {
+      return with_signs(entry_pair<false>(blocks, i), bits, 7 * i);
+    };
+    finish(blocks, entry, bits >> 28, 0.25f, out);
   }
 };
 
@@ -180,8 +226,9 @@ struct IQ3_S : SignedGrid<110, 15, 1, 512> {
   INLINE static void decode(Blocks blocks, Result& out) {
     const Words scales = blocks.bytes(106, [](int) { return 0; }, 4) >> by_group(4);
     const Words signs = blocks.each_group<4>(74);
-    const auto codes = entry_pairs(blocks, blocks.each_group<1>(66));
-    finish(blocks, [&](int i) INLINED { return codes(i) | spread_bits(signs, i); }, scales, 1, out);
+    const auto entry = [&](int i)
+                           INLINED { return entry_pair<true>(blocks, i) | spread_bits(signs, i); };
+    finish(blocks, entry, scales, 1, out);
   }
 };
 

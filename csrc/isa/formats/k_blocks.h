@@ -17,11 +17,13 @@ INLINE void double_lanes(Words x, Words y, Words* out) {
 template <int kBit>
 INLINE void add_top_bits(Blocks blocks, int at, Words* levels) {
   UNROLL for (int half = 0; half < 2; ++half) {
-    const Words packed = blocks.quads(at + 16 * half, 0);
+    // Moved to the top of its byte, an inverted bit picks zero.
+    const Words inverted = ~blocks.quads(at + 16 * half, 0), set = Words{} + (0x01010101 << kBit);
     Words bits[4];
-    double_lanes(packed, packed, bits);
-    UNROLL for (int i = 0; i < 4; ++i) levels[4 * half + i] |= (bits[i] >> by_group(1) & 0x01010101)
-                                                               << kBit;
+    double_lanes(inverted, inverted, bits);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      levels[4 * half + i] |= pick_bytes(set, bits[i] << (7 - by_group(1)));
+    }
   }
 }
 
