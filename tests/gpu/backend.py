@@ -16,11 +16,16 @@ if not HAS_CUDA:
     repair()
 
 
-def interpreter_tuning():
-    """Few, large programs: the interpreter's time goes by the op, not by the element."""
+def short_context_tuning():
+    """The usual tiles, but a few hundred keys already take the paths of a long context."""
     from engine.kernels.gpu.tiles import Tuning
 
-    usual = Tuning()
+    return Tuning(prefill=replace(Tuning().prefill, split_keys=150), expanded_tokens=128)
+
+
+def interpreter_tuning():
+    """Few, large programs: the interpreter's time goes by the op, not by the element."""
+    usual = short_context_tuning()
     return replace(
         usual,
         gemv_rows_per_thread=32,
@@ -34,11 +39,10 @@ def interpreter_tuning():
         router_gemm=replace(usual.router_gemm, tokens=64, rows=128, lanes=8),
         portable_gemm=replace(usual.portable_gemm, tokens=64, rows=128, lanes=8),
         decode=replace(usual.decode, splits=4),
-        prefill=replace(usual.prefill, splits=2, split_keys=150),
+        prefill=replace(usual.prefill, splits=2),
         absorb_gemm=replace(usual.absorb_gemm, rows=256),
         latent_decode=replace(usual.latent_decode, keys=64, splits=2),
         latent_values_gemm=replace(usual.latent_values_gemm, rows=128),
-        expanded_tokens=128,
         merged_columns=512,
     )
 
@@ -48,7 +52,7 @@ def make_gpu_ops(cpu, step_tokens, **options):
     from tests.gpu.wddm import WddmDouble
 
     if HAS_CUDA:
-        return GpuOps(0, cpu, step_tokens, **options)
+        return GpuOps(0, cpu, step_tokens, **{"tuning": short_context_tuning(), **options})
     options = {"driver": WddmDouble(), "tuning": interpreter_tuning(), **options}
     ops = GpuOps(0, cpu, step_tokens, **options)
     ops.spin_seconds, ops.stream.hang_seconds = 60.0, 600.0

@@ -87,7 +87,8 @@ def routing_sums(catalogue):
 def check_fits(launch):
     kernel = launch.compile()
     assert kernel.asm["cubin"]
-    assert kernel.metadata.shared <= SHARED_BYTES
+    tables = re.findall(r"\.b8 table\[(\d+)\]", kernel.asm["ptx"])
+    assert kernel.metadata.shared + sum(map(int, tables)) <= SHARED_BYTES
     return kernel
 
 

@@ -318,7 +318,7 @@ def attend(
             S=shape,
             MOST_SPLITS=max(short.splits, long.splits),
             COLUMNS=tuning.merged_columns,
-            warps=tuning.merge_warps,
+            warps=1,
             registers=128,
             early=True,
         )

@@ -13,7 +13,7 @@ def _lower(arguments: tuple[Any, ...], traits: list[Hashable]) -> tuple[Any, ...
         if type(each) is int:
             traits.append((each == 1, each % 16 == 0, each >> 31))
         elif each is None or isinstance(each, float | bool):
-            traits.append(type(each))
+            traits.append(type(each).__name__)
         elif isinstance(each, tuple):
             traits.append(len(each))
             each = _lower(each, traits)

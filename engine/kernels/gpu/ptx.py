@@ -36,11 +36,13 @@ def load_words(
         for i in tl.static_range(COUNT):
             words += [tl.load((address + 4 * i).to(tl.pointer_type(tl.int32)))]
     elif COUNT == 1:
-        text: tl.constexpr = _load_text(1, CACHE)
-        words = [tl.inline_asm_elementwise(text, "=r,l", [address], tl.int32, True, 1)]
+        words = [
+            tl.inline_asm_elementwise(_load_text(1, CACHE), "=r,l", [address], tl.int32, True, 1)
+        ]
     elif COUNT == 2:
-        text: tl.constexpr = _load_text(2, CACHE)
-        words = tl.inline_asm_elementwise(text, "=r,=r,l", [address], (tl.int32, tl.int32), True, 1)
+        words = tl.inline_asm_elementwise(
+            _load_text(2, CACHE), "=r,=r,l", [address], (tl.int32, tl.int32), True, 1
+        )
     else:
         words = []
         for i in tl.static_range(COUNT // 4):

@@ -110,10 +110,9 @@ class Tuning:
     portable_gemm: Tile = _PORTABLE_GEMM
     # For ranks, which must all choose the same experts.
     portable_routers: bool = False
-    decode: Flash = Flash(16, 64, 4, 2, MAX_SPLITS)
+    decode: Flash = Flash(16, 64, 4, 3, MAX_SPLITS)
     prefill: Flash = Flash(64, 64, 4, 2, 8, 1024)
     merged_columns: int = 32
-    merge_warps: int = 1
     absorb_gemm: Tile = Tile(16, 64, 4, 4, tensor_cores=True)
     latent_decode: Flash = Flash(16, 32, 4, 3, LATENT_SPLITS)
     latent_values_gemm: Tile = Tile(32, 32, 4, 2, 2, tensor_cores=True)
@@ -132,19 +131,20 @@ class Tuning:
         narrow = not stacked and outputs <= ROUTER_ROWS
         router, portable = narrow and not kind.quantised, narrow and self.portable_routers
         if tokens > SMALL_STEP:
-            lone = (
-                self.portable_gemm if portable else self.router_gemm if router else self.brief_gemm
-            )
-            return lone if narrow else self._gemm(tokens)
-        slow, span = _is_slow(kind), _span(kind) if tokens == 1 else 1
+            if portable or router:
+                return self.portable_gemm if portable else self.router_gemm
+            return self.brief_gemm if narrow else self._gemm(tokens)
+        # In these two formats, neighbouring units have their bits in the same bytes.
+        span = 2 if tokens == 1 and kind.name in ("Q2_K", "Q3_K") else 1
+        slow = _is_slow(kind)
         # A router has few rows, so each gets many threads.
         lanes = _lanes(kind, 256 if router else self.gemv_lanes // (2 if slow else 1), span)
         warps = max(self.gemv_warps, lanes // 32)
         # A thread's rows share its activations, but fewer programs keep fewer loads in flight.
         tall = not router and (tokens > 1 or outputs > (_TALL_ROWS // 4 if slow else _TALL_ROWS))
-        each = (
-            self.gemv_rows_per_thread * (2 if tall else 1) * (2 if slow and span == tokens else 1)
-        )
+        each = self.gemv_rows_per_thread * (2 if tall else 1)
+        if slow and tokens == 1 and span == 1:
+            each *= 2
         tile = Tile(4, 32 * warps // lanes * each, lanes, warps, portable=portable)
         if tokens > 1:
             return tile
@@ -200,10 +200,6 @@ class Tuning:
 def _is_slow(kind: RowType) -> bool:
     """Whether decoding, and not VRAM, limits a GEMV."""
     return kind.name.startswith(("IQ", "MXFP4", "NVFP4", "Q2_K", "Q3_K"))
-
-
-def _span(kind: RowType) -> int:
-    return 2 if kind.name in ("Q2_K", "Q3_K") else 1
 
 
 def _lanes(kind: RowType, most: int, span: int = 1) -> int:
