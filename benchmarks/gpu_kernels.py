@@ -36,7 +36,7 @@ from engine.runtime.step import Span
 from tests.gpu.catalogue import MODELS, POOL_BYTES, Catalogue, Work
 from tests.gpu.offline import aim_at
 
-QWEN, USUAL = "qwen3-30b", Tuning()
+QWEN = "qwen3-30b"
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Case:
     changes: dict[str, Any] = field(default_factory=dict)
 
     def work(self, catalogue: Catalogue) -> Work:
-        tuning = replace(USUAL, **self.changes)
+        tuning = Tuning(**self.changes)
         work = getattr(catalogue, self.op)(tuning, MODELS[self.model], self.tokens, self.detail)
         return replace(work, launches=[each for each in work.launches if all(each.grid)])
 
@@ -79,25 +79,26 @@ def swept_cases() -> Iterator[Case]:
         for values in itertools.product(*choices.values()):
             yield Case(op, model, tokens, detail, dict(zip(choices, values, strict=True)))
 
-    def varied(usual: Any, **choices: Any) -> list[Any]:
+    def varied(tile: Any, **choices: Any) -> list[Any]:
         every = itertools.product(*choices.values())
-        return [replace(usual, **dict(zip(choices, each, strict=True))) for each in every]
+        return [replace(tile, **dict(zip(choices, each, strict=True))) for each in every]
 
+    usual = Tuning()
     gemv = {"gemv_lanes": (32, 64, 128), "gemv_rows_per_thread": (1, 2)}
     for op, format in ("qkv", "Q4_K"), ("output", "Q4_K"), ("head", "Q8_0"), ("head", "IQ1_S"):
         yield from grid(op, QWEN, 1, format, **gemv)
     for model, format in (QWEN, "Q4_K"), ("r1", "IQ1_S"):
         yield from grid("experts", model, 1, format, gated_warps=(8, 16), gated_lanes=(16, 32))
         yield from grid("experts", model, 1, format, down_lanes=(16, 32), down_rows=(2, 4, 8))
-    gemms = varied(USUAL.dense_gemm, tokens=(64, 128), rows=(64, 128), stages=(2, 3))
+    gemms = varied(usual.dense_gemm, tokens=(64, 128), rows=(64, 128), stages=(2, 3))
     yield from grid("output", "r1", 512, "Q4_K", dense_gemm=gemms)
     yield from grid("experts", QWEN, 512, "Q4_K", expert_gemms=[(each,) for each in gemms])
     for length in 1024, 32768:
-        decode = varied(USUAL.decode, keys=(32, 64), stages=(2, 3))
+        decode = varied(usual.decode, keys=(32, 64), stages=(2, 3))
         yield from grid("attention", QWEN, 1, length, decode=decode)
-        decode = varied(USUAL.latent_decode, queries=(16, 32), stages=(2, 3))
+        decode = varied(usual.latent_decode, queries=(16, 32), stages=(2, 3))
         yield from grid("latent_attention", "r1", 1, length, latent_decode=decode)
-    prefill = varied(USUAL.prefill, queries=(64, 128), keys=(32, 64), stages=(2, 3))
+    prefill = varied(usual.prefill, queries=(64, 128), keys=(32, 64), stages=(2, 3))
     yield from grid("attention", QWEN, 512, 8192, prefill=prefill)
 
 

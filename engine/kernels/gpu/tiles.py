@@ -1,7 +1,10 @@
 """How work is divided among programs and threads. Fixed rules: nothing is tuned at run time."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from triton import knobs
+from triton.language import target_info
 
 from engine.kernels.gpu.decoders import RowType
 from engine.kernels.gpu.workspace import (
@@ -82,8 +85,14 @@ class Flash:
         return replace(self, queries=max(16, self.queries // 2), keys=self.keys // 2)
 
 
-# Two of these programs fit on a multiprocessor, so that one multiplies while the other decodes.
-_DENSE_GEMM = Tile(128, 128, lanes=2, warps=8, stages=3, registers=128, tensor_cores=True)
+def _large_gemm() -> Tile:
+    """Two programs fit on a multiprocessor, so that one multiplies while the other decodes."""
+    target = None if knobs.runtime.interpret else target_info.current_target()
+    if target and target.arch == 90:  # its operands stay in shared memory, which spares registers
+        return Tile(128, 128, lanes=2, warps=8, stages=3, registers=128, tensor_cores=True)
+    return Tile(128, 64, lanes=2, warps=4, stages=3, tensor_cores=True)
+
+
 _BRIEF_GEMM = Tile(32, 32, lanes=8, warps=4, stages=2, tensor_cores=True)
 _ROUTER_GEMM = Tile(64, 32, lanes=2, warps=4, stages=4, tensor_cores=True, float32=True)
 _PORTABLE_GEMM = replace(_ROUTER_GEMM, tokens=16, rows=32, lanes=1, stages=2, portable=True)
@@ -103,9 +112,9 @@ class Tuning:
     down_warps: int = 8
     down_lanes: int = 32
     down_rows: int = 4
-    dense_gemm: Tile = _DENSE_GEMM
+    dense_gemm: Tile = field(default_factory=_large_gemm)
     brief_gemm: Tile = _BRIEF_GEMM
-    expert_gemms: tuple[Tile, ...] = (_EXPERT_GEMM, _DENSE_GEMM)
+    expert_gemms: tuple[Tile, ...] = field(default_factory=lambda: (_EXPERT_GEMM, _large_gemm()))
     router_gemm: Tile = _ROUTER_GEMM
     portable_gemm: Tile = _PORTABLE_GEMM
     # For ranks, which must all choose the same experts.
@@ -116,7 +125,7 @@ class Tuning:
     absorb_gemm: Tile = Tile(16, 64, 4, 4, tensor_cores=True)
     latent_decode: Flash = Flash(16, 32, 4, 3, LATENT_SPLITS)
     latent_values_gemm: Tile = Tile(32, 32, 4, 2, 2, tensor_cores=True)
-    expand_gemm: Tile = _DENSE_GEMM
+    expand_gemm: Tile = field(default_factory=lambda: replace(_large_gemm(), warps=8))
     latent_prefill: Flash = Flash(64, 32, 4, 3)
     expanded_tokens: int = EXPANDED_TOKENS
     # A row of at most this many columns is all-reduced by one program, which also does the waiting.
