@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
+from weakref import WeakValueDictionary
 
 from engine.errors import EngineError, RequestError
 
@@ -74,6 +75,17 @@ class PromptImage:
     columns: int
     digest: bytes  # of the pixels
     pixels: "np.ndarray" = field(compare=False, repr=False)  # uint8 [height, width, 3]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrived, (self.start, self.rows, self.columns, self.digest, self.pixels)
+
+
+_PIXELS: "WeakValueDictionary[bytes, np.ndarray]" = WeakValueDictionary()
+
+
+def _arrived(start: int, rows: int, columns: int, digest: bytes, pixels: "np.ndarray") -> Any:
+    """In the worker, requests with the same image share its pixels, as a request's choices do."""
+    return PromptImage(start, rows, columns, digest, _PIXELS.setdefault(digest, pixels))
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,8 @@ class ImageFetcher:
     def _fetch(self, url: str, room: int, deadline: float) -> bytes:
         for _ in range(MAX_REDIRECTS + 1):
             answer = self._get(url, room, deadline)
+            if time.monotonic() >= deadline:  # the body may have been cut short
+                raise TimeoutError
             if isinstance(answer, bytes):
                 return answer
             url = urljoin(url, answer)

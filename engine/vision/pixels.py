@@ -3,10 +3,10 @@
 import io
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from engine.errors import EngineError
 
@@ -14,6 +14,17 @@ from engine.errors import EngineError
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 MOST_PIXELS = 64 << 20
 MOST_ASPECT = 200
+_TURN = Image.Transpose
+# What undoes each of EXIF's orientations.
+_CORRECTIONS = {
+    2: _TURN.FLIP_LEFT_RIGHT,
+    3: _TURN.ROTATE_180,
+    4: _TURN.FLIP_TOP_BOTTOM,
+    5: _TURN.TRANSPOSE,
+    6: _TURN.ROTATE_270,
+    7: _TURN.TRANSVERSE,
+    8: _TURN.ROTATE_90,
+}
 _TOO_LARGE = f"The image has more than {MOST_PIXELS:,} pixels, which is the limit. Scale it down."
 
 
@@ -44,9 +55,18 @@ def token_grid(size: tuple[int, int], side: int, least: int, most: int) -> tuple
 def read_pixels(image: Image.Image, side: int, least: int, most: int) -> np.ndarray:
     """Upright, on white, and scaled to its `token_grid`: uint8 [height, width, 3]."""
     with _explained():
-        image = _opaque(ImageOps.exif_transpose(image))
+        image = _opaque(_upright(image))
         rows, columns = token_grid(image.size, side, least, most)
         return np.asarray(image.resize((columns * side, rows * side), Image.Resampling.BICUBIC))
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's exif_transpose also writes the EXIF data anew, which fails on some cameras' tags."""
+    image.load()
+    correction = None
+    with suppress(Exception):  # damaged EXIF data leaves the pixels usable
+        correction = _CORRECTIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if correction is None else image.transpose(correction)
 
 
 def _opaque(image: Image.Image) -> Image.Image:

@@ -99,8 +99,8 @@ class _Pass:
     def _by_token(self, grid: torch.Tensor) -> torch.Tensor:
         """A grid of patches as a list, with those of each token together."""
         merge = self._vision.merge
-        squares = grid.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2)
-        return squares.flatten(0, 3)
+        squares = grid.reshape(len(grid) // merge, merge, -1, merge, *grid.shape[2:])
+        return squares.transpose(1, 2).flatten(0, 3)
 
     def _attend(self, block: TowerBlock, x: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
         qkv = self._linear(block.qkv, self._norm(block.norm, x))

@@ -117,6 +117,16 @@ def ggufs(hub):
     return [f"Q8_0/tiny-Q8_0-0000{i}-of-00002.gguf" for i in (1, 2)]
 
 
+def test_a_vision_model_comes_with_its_best_projector(hub):
+    tiny_model().write_gguf(
+        hub.folder / "vl-Q8_0.gguf", metadata={"general.architecture": "qwen3vl"}
+    )
+    for name in ("mmproj-Q8_0.gguf", "mmproj-F16.gguf"):
+        (hub.folder / name).write_text("{}")
+    folder = open_checkpoint(f"{REPO}:Q8_0").path.parent
+    assert {path.name for path in folder.iterdir()} == {"vl-Q8_0.gguf", "mmproj-F16.gguf"}
+
+
 def test_one_quantisation_is_downloaded_then_used_offline(hub, ggufs, monkeypatch):
     monkeypatch.setattr(transfer, "RANGE_BYTES", 100_000)
     lines = []

@@ -56,6 +56,14 @@ def test_a_gated_mlp(bench, format, tokens):
     assert relative_error(result, expected) < 2 * bench.tolerance(format, tokens)
 
 
+def test_add_rows(bench):
+    x, source = bench.normal(20, 96), bench.ops.host_array((20, 96), "float32")
+    source[:], out = bench.normal(20, 96), bench.put(x)
+    bench.ops.run(lambda: bench.ops.add_rows(source[3:17], out[3:17]))
+    wanted = np.vstack((x[:3], (x + source)[3:17], x[17:]))
+    np.testing.assert_array_equal(bench.get(out), wanted)
+
+
 def test_take_rows(bench):
     x, rows = bench.normal(20, 96), np.int32([19, 0, 7])
     buffers = bench.put(x), bench.put(rows), bench.poisoned(3, 96)

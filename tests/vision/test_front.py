@@ -1,6 +1,7 @@
 """Images in the APIs, the page and chat, and the files and flags that bring the tower."""
 
 import json
+import pickle
 import subprocess
 import sys
 import threading
@@ -167,6 +168,8 @@ def test_the_python_api_takes_every_kind_of_source_but_a_path_as_text(preparer, 
     request = preparer.chat(chat, (), {}).request
     assert len({image.digest for image in request.images}) == 1
     assert (len(request.images), request.prompt.count(PAD)) == (4, 24)
+    one, other = (pickle.loads(pickle.dumps(request)) for _ in range(2))
+    assert one.images[0].pixels is other.images[1].pixels
     with pytest.raises(EngineError, match="must be a data: URL"):
         preparer.chat(
             [{"role": "user", "content": [{"type": "image", "image": str(path)}]}], (), {}

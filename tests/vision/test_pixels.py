@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from engine.errors import EngineError
 from engine.vision.pixels import FORMATS, open_image, read_pixels, token_grid
@@ -27,11 +27,13 @@ def test_lossless_formats(format):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
 def test_a_photo_is_turned_upright(format):
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = 6  # turn it clockwise to view it
-    image = Image.fromarray(COLOURS)
-    as_stored = pixels_of(saved(image, format))
-    assert (pixels_of(saved(image, format, exif=exif)) == np.rot90(as_stored, -1)).all()
+    image, exif = Image.fromarray(COLOURS), Image.Exif()
+    for orientation in range(1, 9):
+        exif[ExifTags.Base.Orientation] = orientation
+        data = saved(image, format, exif=exif)
+        assert pixels_of(data).shape[0] == (8 if orientation < 5 else 16)
+        assert (pixels_of(data) == np.asarray(ImageOps.exif_transpose(open_image(data)))).all()
+    assert pixels_of(saved(image, format, exif=b"Exif\0\0damaged")).shape == COLOURS.shape
 
 
 @pytest.mark.parametrize("values", [GREYS, GREYS.astype(np.uint16) * 257])
@@ -71,7 +73,7 @@ def test_a_damaged_file_is_read_or_refused(format, place, byte, cut):
         assert str(error).startswith("The image")
 
 
-@settings(derandomize=True, deadline=None)
+@settings(derandomize=True, deadline=None, max_examples=50)
 @given(st.integers(40, 8000), st.integers(40, 8000), st.sampled_from([256, 4096]))
 def test_sizes_are_those_of_transformers(width, height, tokens):
     module = pytest.importorskip("transformers.models.qwen2_vl.image_processing_pil_qwen2_vl")

@@ -98,7 +98,9 @@ def _result(block: Field, definitions: dict[str, str]) -> list[Part]:
         return definitions.pop(name, name)  # once is enough
 
     content = block["content"]
-    parts = list(map(read, content)) if isinstance(content.value, list) else [text_of(content)]
+    parts: list[Part] = (
+        list(map(read, content)) if isinstance(content.value, list) else [text_of(content)]
+    )
     text, *rest = parts if parts and isinstance(parts[0], str) else ["", *parts]
     unmarked = block["is_error"].flag() and "error" not in str(text)[:40].lower()
     return [f"Error: {text}", *rest] if unmarked else parts
