@@ -7,12 +7,14 @@ from engine.errors import EngineError
 from engine.settings import (
     DEFAULT_MODEL,
     GENERATION_FLAGS,
+    MACHINE_FLAGS,
     MODEL_HELP,
     add_flags,
     add_loading_flags,
     read_loading_flags,
 )
 from engine.terminal.entry import Parser, run
+from engine.terminal.following import follow_unless_leading
 from engine.terminal.status import Status
 
 MAX_PIPED_CHARACTERS = 32 << 20
@@ -24,6 +26,7 @@ def make_parser() -> Parser:
     parser.add_argument("--system", metavar="TEXT", help="the system message")
     add_flags(parser, "generation (sampling defaults are the model's)", GENERATION_FLAGS)
     add_loading_flags(parser, f"{MODEL_HELP} (default: {DEFAULT_MODEL})")
+    add_flags(parser, "several machines (on a trusted network)", MACHINE_FLAGS)
     return parser
 
 
@@ -46,6 +49,7 @@ def read_piped_input() -> str:
 def main() -> None:
     flags = make_parser().parse_args()
     model, settings = read_loading_flags(flags, Status().note)
+    follow_unless_leading(model, settings)
 
     from engine.api.options import options_from_flags
 

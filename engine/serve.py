@@ -12,6 +12,7 @@ from engine.server.limits import DEFAULT_MAX_QUEUE
 from engine.settings import (
     DEFAULT_MODEL,
     GENERATION_FLAGS,
+    MACHINE_FLAGS,
     MODEL_HELP,
     Settings,
     add_flags,
@@ -19,6 +20,7 @@ from engine.settings import (
     read_loading_flags,
 )
 from engine.terminal.entry import Parser, run
+from engine.terminal.following import follow_unless_leading
 from engine.terminal.status import Status
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ def make_parser() -> Parser:
     parser = Parser("engine.serve", __doc__)
     add_flags(parser, "server", SERVER_FLAGS)
     add_loading_flags(parser, f"{MODEL_HELP} (default: {DEFAULT_MODEL})")
+    add_flags(parser, "several machines (on a trusted network)", MACHINE_FLAGS)
     add_flags(parser, "defaults for what a request leaves out", GENERATION_FLAGS)
     parser.set_defaults(host=DEFAULT_HOST, port=DEFAULT_PORT, max_queue=DEFAULT_MAX_QUEUE)
     return parser
@@ -77,6 +80,7 @@ def open_engine(
 def main() -> None:
     flags = make_parser().parse_args()
     model, settings = read_loading_flags(flags, Status().note)
+    follow_unless_leading(model, settings)
 
     from engine.api.options import options_from_flags
     from engine.server.address import is_loopback, listen, url_of

@@ -53,6 +53,11 @@ class Settings:
     cache_dir: str | None = None
     cache_ram_gib: float | None = None
     cache_disk_gib: float | None = None
+    machines: str | None = None
+    machine_rank: int | None = None
+    machine_port: int | None = None
+    machine_blocks: str | None = None
+    machine_timeout: float | None = None
 
     @classmethod
     def from_flags(cls, parsed: argparse.Namespace) -> "Settings":
@@ -192,6 +197,21 @@ CACHE_FLAGS = (
         "GIB",
         "RAM for the KV of idle conversations (default: a share of what is free)",
     ),
+)
+MACHINE_FLAGS = (
+    Flag("machines", str, "LIST", "every machine's IP address; the first chats or serves"),
+    Flag(
+        "machine-rank",
+        int,
+        "N",
+        "this machine's place in that list, from 0 (default: found from its address)",
+        ("node-rank",),
+    ),
+    Flag("machine-port", int, "PORT", "where the first awaits the others (default: 29650)"),
+    Flag(
+        "machine-blocks", str, "LIST", "how many blocks each takes (default: by memory and speed)"
+    ),
+    Flag("machine-timeout", float, "SECONDS", "a machine this long silent is lost (default: 15)"),
 )
 # Other engines' flags with no meaning here: Windlass always does what they ask, or never needs to.
 UNNEEDED_FLAGS = (

@@ -10,7 +10,7 @@ from engine.api.options import ChatOptions, Options
 from engine.api.prepared import Prepared
 from engine.api.stream import Stream
 from engine.parallel.handle import Assignment, TeamHandle
-from engine.parallel.supervisor import Supervisor
+from engine.parallel.supervisor import MACHINE_WORKER, WORKER, Supervisor
 from engine.runtime.statistics import Statistics
 from engine.settings import DEFAULT_MODEL, Settings
 
@@ -40,7 +40,8 @@ class Engine:
         self._on_status = on_status
         self._on_progress = on_progress
         self._placement_shown = False
-        self._supervisor = Supervisor(on_status, restart_at_once=restart_at_once)
+        module = WORKER if settings.machines is None else MACHINE_WORKER
+        self._supervisor = Supervisor(on_status, module, restart_at_once=restart_at_once)
         self._close = weakref.finalize(self, self._supervisor.close)
         try:
             # Only now, so that the worker starts while these imports and the tokenizer take time.
@@ -52,6 +53,7 @@ class Engine:
                 settings,
                 on_status,
                 lambda line: on_progress(line, None),
+                self._supervisor.first_worker,
             )
             self._preparer = Preparer(self._model)
             self._cache_limits = settings.cache_limits()
@@ -168,10 +170,11 @@ class Engine:
             self._placement_shown = True
             self._on_status(placement.table())
         model = Assignment(
-            self._model.decoder,
+            placement.layout.decoder,
             self._model.team(),
             placement.devices,
             self._cache_limits,
             self._preparer.vocabulary,
+            self._model.introduce,
         )
         return self._supervisor.ready_team(model, partial(self._on_progress, "Loading"))

@@ -43,7 +43,7 @@ class ChatImages:
             raise RequestError(
                 field,
                 "This model reads only text. Images need a Qwen3-VL, with its mmproj file if it is "
-                "a GGUF, and without --vision False.",
+                "a GGUF, and without --vision False or --machines.",
             )
         if len(self._found) == MOST_IMAGES:
             raise RequestError(field, f"A chat may have {MOST_IMAGES:,} images. Leave some out.")

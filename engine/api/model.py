@@ -11,6 +11,7 @@ from engine.checkpoint import Checkpoint
 from engine.errors import EngineError
 from engine.measurement.calibration import Calibration
 from engine.measurement.survey import survey_machine
+from engine.parallel.process import WorkerProcess
 from engine.placement.planner import place
 from engine.placement.team import Team
 from engine.runtime.requests import Sampling
@@ -33,7 +34,9 @@ class Model:
         settings: Settings,
         on_status: Callable[[str], None],
         on_download: Callable[[str], None],
+        worker: WorkerProcess | None = None,
     ) -> None:
+        """With several machines, it meets the others through `worker`."""
         request = settings.placement_request()
         self._checkpoint = open_files(name, settings, on_download)
         self.decoder = describe_layers(self._checkpoint, settings)
@@ -45,8 +48,18 @@ class Model:
         if request.tokens is None and settings.preferred_context is not None:
             context = min(settings.preferred_context, self.decoder.max_context)
             request = replace(request, context=context)
-        machine = survey_machine(request, on_status)
-        self.placement = place(self.decoder, request, machine)
+        self.introduce: Callable[[WorkerProcess], None] = lambda worker: None
+        if settings.machines is None:
+            machine = survey_machine(request, on_status)
+            self.placement = place(self.decoder, request, machine)
+        else:
+            from engine.hosts.agreement import Agreement
+
+            assert worker
+            agreement = Agreement(name, self.decoder, settings, request, on_status)
+            agreement.lead(worker)
+            machine, self.placement = agreement.machine, agreement.placement
+            self.introduce = agreement.reach
         self._calibration, self._calibrating = Calibration(machine, on_status), threading.Lock()
         self.sampling = _default_sampling(self._checkpoint, on_status)
         if settings.chat_template is not None:

@@ -34,7 +34,9 @@ def open_files(
         experts=settings.expert_path,
     )
     checkpoint = replace(checkpoint, quantize=FORMATS[quantize.upper()] if quantize else None)
-    if settings.vision is False:
+    if settings.machines is not None and (settings.vision or settings.mmproj):
+        raise EngineError("--machines cannot carry images. Drop it, or --vision and --mmproj.")
+    if settings.vision is False or settings.machines is not None:
         return replace(checkpoint, reads_images=False)
     if settings.mmproj is None:
         return replace(checkpoint, projector=find_projector(checkpoint))

@@ -16,11 +16,13 @@ from engine.parallel.messages import (
     Load,
     Loaded,
     Loading,
+    Lost,
     Report,
     Save,
     Saved,
     Submit,
     Vocabulary,
+    Waiting,
 )
 from engine.parallel.process import Pulse, WorkerDied, WorkerProcess
 from engine.runtime.cache_limits import CacheLimits
@@ -48,6 +50,8 @@ class Assignment(NamedTuple):
     cache: CacheLimits = CacheLimits()
     # Makes what grammars need to know of the tokenizer. It is large, so it is sent only once.
     vocabulary: Callable[[], object] = lambda: None
+    # Talks with a new team's first worker before that is told to load.
+    introduce: Callable[[WorkerProcess], None] = lambda worker: None
 
 
 class Job:
@@ -120,6 +124,10 @@ class TeamHandle:
         return [worker.pid for worker in self._workers]
 
     @property
+    def first_worker(self) -> WorkerProcess:
+        return self._workers[0]
+
+    @property
     def statistics(self) -> Statistics:
         """As of the last step, but with the requests that have come since."""
         latest = self._statistics
@@ -161,6 +169,15 @@ class TeamHandle:
             self._fail_jobs(self.failure)
         return job
 
+    def await_failure(self) -> str:
+        """For a team that another machine gives its work. The watchdog sees one endless job."""
+        assert self._watchdog
+        job = self._jobs[next(self._keys)] = Job(lambda: None)
+        self._watchdog.wake()
+        while self.failure is None:
+            job.next_event()
+        return self.failure
+
     def close(self) -> None:
         """Return when the workers have gone, and their memory is free."""
         try:
@@ -182,6 +199,7 @@ class TeamHandle:
     def _start(self, model: Assignment) -> None:
         from engine.parallel.watchdog import Watchdog
 
+        model.introduce(self.first_worker)
         ranks = model.team.ranks
         self._unsent_vocabulary = model.vocabulary
         self._saves = model.cache.folder is not None
@@ -240,7 +258,9 @@ class TeamHandle:
                 self._fail(f"{worker.name} failed: {error}")
 
     def _deliver(
-        self, rank: int, message: Report | Loading | Loaded | Saved | Failed | Pulse
+        self,
+        rank: int,
+        message: Report | Loading | Loaded | Saved | Failed | Pulse | Waiting | Lost,
     ) -> None:
         assert self._watchdog
         match message:
@@ -248,6 +268,8 @@ class TeamHandle:
                 self._watchdog.note_step()
                 self._statistics = statistics
                 self._sort_events(events)
+            case Waiting():
+                self._watchdog.note_step()
             case Pulse(place):
                 self._watchdog.note_pulse(rank, place)
             case Loading(fraction):
@@ -261,6 +283,8 @@ class TeamHandle:
                 self._news_of_load.put(None)
             case Saved():
                 self._saved.set()
+            case Lost(cause):
+                self._fail(cause)
             case Failed(cause):
                 raise EngineError(cause)
 

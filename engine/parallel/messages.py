@@ -53,6 +53,16 @@ class Loaded(NamedTuple):
     pass
 
 
+class Waiting(NamedTuple):
+    """The team is not hung: it waits for another machine."""
+
+
+class Lost(NamedTuple):
+    """Another machine is gone, through no fault of this worker."""
+
+    cause: str
+
+
 class Report(NamedTuple):
     events: list[tuple[int, Event]]
     statistics: Statistics

@@ -3,8 +3,8 @@
 import os
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn, Protocol, TypeAlias
 
@@ -45,8 +45,8 @@ MakeRunner: TypeAlias = Callable[
 ]
 
 
-def serve(parent: Parent, make_runner: MakeRunner) -> NoReturn:
-    try:
+def serve(parent: Parent, make_runner: MakeRunner) -> None:
+    with reporting_failure(parent):
         decoder, team, rank, memory, limits = parent.receive()
         plan = team.plans[rank]
         os.environ.update(plan.environment)
@@ -55,7 +55,14 @@ def serve(parent: Parent, make_runner: MakeRunner) -> NoReturn:
         parent.send(Loaded())
         if make_cache is None:
             runner.follow()
-        _Loop(parent, Scheduler(runner, plan, make_cache(runner))).run()
+        Loop(parent, Scheduler(runner, plan, make_cache(runner))).run()
+
+
+@contextmanager
+def reporting_failure(parent: Parent) -> Iterator[None]:
+    """Around all of a worker's work. It never returns."""
+    try:
+        yield
     except Exception as error:
         parent.send(Failed(_describe(error)))
     # The front ends the team. Until then, a worker that has gone is one that died.
@@ -63,7 +70,7 @@ def serve(parent: Parent, make_runner: MakeRunner) -> NoReturn:
         parent.receive()
 
 
-class _Loop:
+class Loop:
     def __init__(self, parent: Parent, scheduler: Scheduler) -> None:
         self._parent = parent
         self._scheduler = scheduler

@@ -8,8 +8,10 @@ from typing import Literal
 
 from engine.errors import EngineError
 from engine.parallel.handle import CLOSED, Assignment, TeamHandle
+from engine.parallel.process import WorkerProcess
 from engine.runtime.statistics import Statistics, Totals
 
+WORKER, MACHINE_WORKER = "engine.parallel.worker", "engine.hosts.worker"
 # Pauses before restarts that no request has asked for, while teams keep dying unused.
 PAUSE_SECONDS = (0, 1, 5, 30, 120)
 
@@ -20,7 +22,7 @@ class Supervisor:
     def __init__(
         self,
         on_status: Callable[[str], None],
-        module: str = "engine.parallel.worker",
+        module: str = WORKER,
         *,
         restart_at_once: bool = False,
     ) -> None:
@@ -52,6 +54,10 @@ class Supervisor:
     @property
     def pids(self) -> list[int]:
         return self._team.pids
+
+    @property
+    def first_worker(self) -> WorkerProcess:
+        return self._team.first_worker
 
     def statistics(self) -> Statistics:
         """As of the last step. It never waits."""

@@ -1,5 +1,7 @@
 """Predict how long a layout takes to decode a token. It only has to rank layouts."""
 
+from collections.abc import Iterable
+
 from engine.layers.decoder import Block
 from engine.layers.feed_forward import MixtureOfExperts
 from engine.placement.footprint import loaded_bytes
@@ -26,6 +28,10 @@ def decode_seconds(layout: Layout, memory: Memory) -> float:
     return sum(_group_seconds(layout, group, ram_speed) for group in layout.groups)
 
 
+def cpu_seconds(blocks: Iterable[Block], ram_speed: float) -> float:
+    return sum(_attention(each) + _dense(each) + _routed(each) for each in blocks) / ram_speed
+
+
 def _group_seconds(layout: Layout, group: range, ram_speed: float) -> float:
     """Ranks wait for the slowest of them after every layer."""
     speeds = {rank: layout.cards[rank].speed for rank in group}
@@ -34,8 +40,7 @@ def _group_seconds(layout: Layout, group: range, ram_speed: float) -> float:
     def slowest(sizes: dict[int, float]) -> float:
         return max(size / speeds[rank].vram for rank, size in sizes.items())
 
-    leading = (_attention(each) + _dense(each) + _routed(each) for each in layout.on_cpu(lead))
-    seconds = sum(leading) / ram_speed
+    seconds = cpu_seconds(layout.on_cpu(lead), ram_speed)
     all_reduce = max(each.hand_off for each in speeds.values()) if len(group) > 1 else 0.0
     for index in range(layout.gpu(lead).first_block, len(layout.parts[lead].blocks)):
         blocks = {rank: layout.parts[rank].blocks[index] for rank in group}

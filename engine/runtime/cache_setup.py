@@ -9,7 +9,7 @@ from engine.placement.sizes import GIB
 from engine.placement.team import Team
 from engine.runtime.cache_limits import CacheLimits
 from engine.runtime.disk_cache import DiskCache, open_folder
-from engine.runtime.fingerprint import fingerprint
+from engine.runtime.fingerprint import fingerprint, joined
 from engine.runtime.prefix_cache import PrefixCache
 from engine.runtime.step import StepRunner
 
@@ -20,15 +20,21 @@ DISK_GIB = 32
 
 
 def prepare_cache(
-    decoder: Decoder, team: Team, limits: CacheLimits
+    decoder: Decoder, team: Team, limits: CacheLimits, elsewhere: Callable[[], bytes] = bytes
 ) -> Callable[[StepRunner], PrefixCache]:
-    """Call it before the weights load: a bad folder is then refused at once."""
+    """Call it before the weights load: a bad folder is then refused at once.
+
+    Once they have loaded, `elsewhere` gives the fingerprints of other machines' parts of a page.
+    """
     ram = _default_ram(decoder, team) if limits.ram_gib is None else int(limits.ram_gib * GIB)
     size = int((DISK_GIB if limits.disk_gib is None else limits.disk_gib) * GIB)
-    place = (open_folder(limits.folder), fingerprint(decoder, team)) if limits.folder else None
+    folder = open_folder(limits.folder) if limits.folder else None
+    own = fingerprint(decoder, team) if folder else b""
 
     def make(runner: StepRunner) -> PrefixCache:
-        disk = DiskCache(*place, runner.page_bytes, size) if place else None
+        disk = (
+            DiskCache(folder, joined(own, elsewhere()), runner.page_bytes, size) if folder else None
+        )
         return PrefixCache(runner, team.plans[0].kv_pages, ram, disk)
 
     return make

@@ -30,6 +30,10 @@ def fingerprint(decoder: Decoder, team: Team) -> bytes:
     return digest.digest()
 
 
+def joined(own: bytes, elsewhere: bytes) -> bytes:
+    return hashlib.blake2b(own + elsewhere, digest_size=16).digest() if elsewhere else own
+
+
 class _Describer(pickle.Pickler):
     """Hashes a pickle in which files stand for their contents, wherever they lie."""
 
@@ -43,9 +47,13 @@ class _Describer(pickle.Pickler):
 
 
 def _file_identity(path: Path) -> bytes:
-    """Reading all of it would take minutes."""
+    return sample_file(path) + str(path.stat().st_mtime_ns).encode()
+
+
+def sample_file(path: Path) -> bytes:
+    """A digest that every copy shares. Reading all of it would take minutes."""
     status = path.stat()
-    digest = hashlib.blake2b(f"{status.st_size} {status.st_mtime_ns}".encode(), digest_size=16)
+    digest = hashlib.blake2b(str(status.st_size).encode(), digest_size=16)
     with path.open("rb") as file:
         for sample in range(_SAMPLES):
             file.seek(status.st_size * sample // _SAMPLES)

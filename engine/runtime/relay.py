@@ -76,7 +76,7 @@ class Relay:
         self.page, self.own_page = memory.relay.view()[edges[3] : edges[-1]], parts[rank]
         states = hidden.view(np.float32).reshape(-1, team.plans[0].step_tokens, decoder.hidden_size)
         self.hidden, self.deep_features = states[0], states[1:]
-        self.logits = logits.view(np.float32).reshape(-1, decoder.vocabulary_size)
+        self.logits = logits.view(np.float32).reshape(team.plans[0].step_outputs, -1)
         self.exchange = None
         if memory.exchange:
             floats = _step_floats(decoder, team)

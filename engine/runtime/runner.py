@@ -38,7 +38,11 @@ class ModelRunner:
         on_progress: Callable[[float], None] | None = None,
         rank: int = 0,
         memory: TeamMemory | None = None,
+        *,
+        whole: bool = True,
     ) -> None:
+        """Unless the decoder is `whole`, other machines have some blocks, and perhaps the head."""
+        self._has_head = decoder.vocabulary_size > 0
         self._team = team = team if isinstance(team, Team) else Team((team,))
         self._rank, self._plan = rank, team.plans[rank]
         self._relay = Relay(memory, decoder, team, rank) if memory else None
@@ -56,12 +60,12 @@ class ModelRunner:
         ops: Ops = gpu or cpu
         self.replies: WholeStage | None = None
         self._main: FinalStage | MiddleStage
-        if gpu and plan.gpu and not (plan.gpu.first_block or self._relay):
+        if whole and gpu and plan.gpu and not (plan.gpu.first_block or self._relay):
             self._main = self.replies = WholeStage(gpu, cpu, part, plan, self._claim_kv)
-        elif exchange or rank == team.ranks - 1:
+        elif self._has_head and (exchange or rank == team.ranks - 1):
             self._main = FinalStage(ops, StepInputs(ops, part, plan), part, plan, bool(exchange))
         else:
-            self._main = MiddleStage(ops, part, plan)
+            self._main = MiddleStage(ops, part, plan, bool(exchange))
         self._vocabulary = slice(
             part.head.first_token, part.head.first_token + part.vocabulary_size
         )
@@ -80,17 +84,25 @@ class ModelRunner:
         if plan.gpu and rank == 0:
             self._warm_up()
 
-    def step(self, spans: Sequence[Span]) -> np.ndarray:
+    def step(self, spans: Sequence[Span], hidden: np.ndarray | None = None) -> np.ndarray:
+        """`hidden` stands in for the embeddings. Without a head, the result is hidden states."""
         shape = StepShape.of(spans, self._plan)
-        tokens = chain.from_iterable(span.tokens for span in spans)
-        ids = np.fromiter(tokens, np.int32, shape.tokens)
-        for rows in shape.images:
-            ids[rows] = 0
-        self._embed(ids)
-        if shape.images:
-            self._take_images(spans, shape)
+        if hidden is None:
+            tokens = chain.from_iterable(span.tokens for span in spans)
+            ids = np.fromiter(tokens, np.int32, shape.tokens)
+            for rows in shape.images:
+                ids[rows] = 0
+            self._embed(ids)
+            if shape.images:
+                self._take_images(spans, shape)
+        else:
+            first = self._leading or self._main
+            first.inputs.hidden[: shape.tokens] = hidden.reshape(shape.tokens, -1)
         with self._leading_team(list(spans)):
             self._run(spans, shape)
+        if not self._has_head:
+            last = self._relay.hidden if self._relay and self._team.cuts else self._main.result
+            return last[: shape.tokens]
         return (self._relay.logits if self._relay else self._main.result)[: shape.outputs]
 
     def encode(self, image: PromptImage) -> np.ndarray:
@@ -188,7 +200,7 @@ class ModelRunner:
         self._deep.rows = ()
         if relay and isinstance(main, FinalStage):
             relay.logits[: shape.outputs, self._vocabulary] = main.result[: shape.outputs]
-        elif relay:
+        elif relay and not relay.exchange:
             relay.hidden[:tokens] = main.result[:tokens]
             relay.announce(HANDED_ON)
 

@@ -203,15 +203,8 @@ class Scheduler:
     # A step
 
     def _run(self, shares: dict[Generation, int]) -> None:
-        began, spans = self._clock(), []
-        self._keep_up()
-        for each, tokens in shares.items():
-            start, stop = each.lease.length, each.lease.length + tokens
-            self.cache.provide(each.lease, stop)
-            outputs = max(0, stop - each.next_output)
-            span = Span(each.tokens[start:stop], start, each.lease.pages, outputs)
-            spans.append(self._with_images(span, each.images) if each.request.images else span)
-        self._upkeep_seconds, self._timed = min(self._upkeep_seconds, 0), self._clock()
+        began, spans = self._clock(), self._spans(shares)
+        self._timed = self._clock()
         replies = self._runner.replies if len(shares) <= SMALL_STEP else None
         if replies and not any(each.needs_logits for each in shares):
             self._streak = Streak(replies, list(shares), spans)
@@ -219,15 +212,33 @@ class Scheduler:
         logits = self._runner.step(spans)
         self._note_step(shares, self._clock())
 
-        row = read = 0
-        generated = self._totals.generated_tokens
+        row, generated = 0, self._totals.generated_tokens
         for each, span in zip(shares, spans, strict=True):
-            read += len(span.tokens) if span.start < len(each.request.prompt) else 0
             self.cache.advance(each.lease, each.tokens, span.start + len(span.tokens))
             self._deliver(each, each.advance(logits[row : row + span.outputs]))
             row += span.outputs
+        self._note_rates(shares, spans, self._clock() - began, generated)
 
-        seconds = self._clock() - began
+    def _spans(self, shares: dict[Generation, int]) -> list[Span]:
+        spans = []
+        self._keep_up()
+        for each, tokens in shares.items():
+            start, stop = each.lease.length, each.lease.length + tokens
+            self.cache.provide(each.lease, stop)
+            outputs = max(0, stop - each.next_output)
+            span = Span(each.tokens[start:stop], start, each.lease.pages, outputs)
+            spans.append(self._with_images(span, each.images) if each.request.images else span)
+        self._upkeep_seconds = min(self._upkeep_seconds, 0)
+        return spans
+
+    def _note_rates(
+        self, shares: dict[Generation, int], spans: list[Span], seconds: float, generated: int
+    ) -> None:
+        """`generated` is the total from before the step."""
+        pairs = zip(shares, spans, strict=True)
+        read = sum(
+            len(span.tokens) for each, span in pairs if span.start < len(each.request.prompt)
+        )
         if read:
             self._prompt_rate.note(seconds, read)
         self._reply_rate.note(seconds, self._totals.generated_tokens - generated)

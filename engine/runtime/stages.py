@@ -78,8 +78,8 @@ class Stage(ABC):
 class MiddleStage(Stage):
     """Its result is hidden states."""
 
-    def __init__(self, ops: Ops, decoder: Decoder, plan: Plan) -> None:
-        super().__init__(ops, StepInputs(ops, decoder, plan))
+    def __init__(self, ops: Ops, decoder: Decoder, plan: Plan, sharded: bool = False) -> None:
+        super().__init__(ops, StepInputs(ops, decoder, plan), sharded)
         self.result = ops.host_array((plan.step_tokens, decoder.hidden_size), "float32")
 
     def _forward(self, shape: StepShape) -> None:

@@ -1,0 +1,1 @@
+"""One model on several machines, each with a run of its blocks."""
