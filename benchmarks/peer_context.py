@@ -119,7 +119,7 @@ class Context:
     def request(self, prompt: range, generate: int, continues: bool = False) -> tuple[float, float]:
         """Return the prefill and decode rates of one greedy request along the walk."""
         if not continues:
-            self._clear()
+            self.clear()
         ids, start = wrapped(prompt), time.perf_counter()
         token = int(self.logits(ids).argmax())
         middle = time.perf_counter()
@@ -150,7 +150,7 @@ class Context:
             rates["decode32k"] = self._after_long_prompt("decode32k", STEPS_32K)
         return rates | {"on_walk": self.on_walk}
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         ll.llama_memory_clear(ll.llama_get_memory(self.handle), False)
 
     def _kv_after(self, prompt: range) -> Any:
@@ -162,7 +162,7 @@ class Context:
 
     def _after_long_prompt(self, name: str, generate: int) -> float:
         kv = _saved_kv[name, self._flash]
-        self._clear()
+        self.clear()
         if not ll.llama_state_seq_set_data(self.handle, kv, len(kv), 0):
             raise SystemExit("llama.cpp could not restore its KV")
         return self.request(_LONG_PROMPTS[name][-_LAST_TOKENS:], generate, continues=True)[1]

@@ -146,7 +146,7 @@ void bind_program(nb::module_& module) {
           "take_rows",
           [](Program& program, InArray x, Indices chosen, OutArray out) {
             program.ops.emplace_back(
-                [=](Processor&) { take_rows(rows(x), span(chosen), rows(out)); });
+                [=](Processor& cpu) { take_rows(cpu, rows(x), span(chosen), rows(out)); });
           },
           "x"_array, "rows"_array, "out"_array)
       .def(

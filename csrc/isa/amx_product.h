@@ -16,21 +16,23 @@ INLINE int groups_in(int columns, int chunk) {
 }
 INLINE int squares_for(int tokens) { return (tokens + kLanes - 1) / kLanes; }
 
-// Prefetches the same range of some rows, in four streams, evenly over a number of calls.
+// Prefetches the same range of some rows, in several streams, evenly over a number of calls.
 class Trickle {
  public:
+  static constexpr int kStreams = 8;
+
   Trickle(const void* first, size_t stride, int rows, int bytes, int calls)
       : row_(reinterpret_cast<uintptr_t>(first)),
         stride_(stride),
-        stream_gap_(rows / 4 * stride),
-        rows_left_(rows / 4),
+        stream_gap_(rows / kStreams * stride),
+        rows_left_(rows / kStreams),
         bytes_(bytes + 63),
         rate_(rows_left_ * (bytes_ / 64 + 1) * int64_t{kWhole} / calls + 1) {}
 
   INLINE void operator()() {
     if (rows_left_ == 0) return;
     for (credit_ += rate_; credit_ >= kWhole && rows_left_ > 0; credit_ -= kWhole) {
-      UNROLL for (int stream = 0; stream < 4; ++stream) {
+      UNROLL for (int stream = 0; stream < kStreams; ++stream) {
         __builtin_prefetch(reinterpret_cast<const void*>(row_ + stream * stream_gap_ + at_), 0, 2);
       }
       if ((at_ += 64) < bytes_) continue;
@@ -108,8 +110,9 @@ class AmxProduct {
     for (int first = 0; first < chunks_; first += panel) {
       const int count = min(panel, chunks_ - first), next = (first + count) % chunks_;
       const int next_count = min(panel, chunks_ - next);
-      const int quarter = next_count * chunk_words_ * sizeof(Words) / 4;
-      Trickle activations(packed_ + next * chunk_words_, quarter, next == first ? 0 : 4, quarter,
+      const int share = next_count * chunk_words_ * sizeof(Words) / Trickle::kStreams;
+      Trickle activations(packed_ + next * chunk_words_, share,
+                          next == first ? 0 : Trickle::kStreams, share,
                           slabs * count * chunk_steps_);
       for (int row = 0; row < product_.rows; row += kSlabRows) {
         const bool more_rows = row + kSlabRows < product_.rows;

@@ -24,7 +24,7 @@ class ReadAhead {
   }
 
  private:
-  static constexpr uintptr_t kPage = 4096, kPages = 4, kWindow = kPages * kPage;
+  static constexpr uintptr_t kPage = 4096, kPages = kLanes / 2, kWindow = kPages * kPage;
   static constexpr uintptr_t kStep = 256, kNear = 1024;
 
   template <int kLocality>
@@ -61,7 +61,7 @@ template <class Format>
 struct QuantisedPiece {
   static constexpr int kWeights = kChunk;
 
-  template <bool kInline>
+  template <int kMostTokens, bool kInline>
   INLINE static void add(const Matrix& matrix, const uint8_t* row, int chunk,
                          const void* const* inputs, int tokens, Floats* sums) {
     typename Format::Result weights;
@@ -70,7 +70,8 @@ struct QuantisedPiece {
     } else {
       decode_chunk_to_memory<Format>(matrix, row, chunk, weights);
     }
-    for (int token = 0; token < tokens; ++token) {
+    UNROLL for (int token = 0; token < kMostTokens; ++token) {
+      if (token == tokens) break;
       const QuantisedChunk& x = static_cast<const QuantisedChunk*>(inputs[token])[chunk];
       sums[token] = add_chunk<Format>(weights, x, sums[token]);
     }
@@ -81,7 +82,7 @@ template <class Format>
 struct FloatPiece {
   static constexpr int kWeights = Format::kBlockWeights > kGroup ? Format::kBlockWeights : kGroup;
 
-  template <bool>
+  template <int kMostTokens, bool>
   INLINE static void add(const Matrix&, const uint8_t* row, size_t piece, const void* const* inputs,
                          int tokens, Floats* sums) {
     // Enough for one token's chain of sums to keep up with memory, and few enough for registers.
@@ -93,7 +94,8 @@ struct FloatPiece {
       UNROLL for (int i = 0; i < kVectors; ++i) {
         weights[i] = Format::decode(blocks, first + i * kLanes);
       }
-      for (int token = 0; token < tokens; ++token) {
+      UNROLL for (int token = 0; token < kMostTokens; ++token) {
+        if (token == tokens) break;
         const float* x = static_cast<const float*>(inputs[token]) + piece * kWeights + first;
         Floats dot = weights[0] * load<Floats>(x);
         UNROLL for (int i = 1; i < kVectors; ++i) {
@@ -158,17 +160,18 @@ void stream_rows(const Matrix matrix, const Product product) {
     Floats sums[kMostTokens] = {};
     for (int piece = 0; piece < whole_pieces; ++piece) {
       ahead.advance_to(row + piece * kPieceBytes);
-      Piece::template add<kMostTokens == 1>(matrix, row, piece, inputs, tokens, sums);
+      Piece::template add<kMostTokens, kTuned>(matrix, row, piece, inputs, tokens, sums);
     }
     if (kMayEndInsidePiece && rest) {
       ahead.advance_to(row + whole_pieces * kPieceBytes);
       if (shares_ends) {
         sums[0] += ends.sum(matrix, row, i, product.rows);
       } else {
-        Piece::template add<false>(matrix, row, whole_pieces, inputs, tokens, sums);
+        Piece::template add<kMostTokens, false>(matrix, row, whole_pieces, inputs, tokens, sums);
       }
     }
-    for (int token = 0; token < tokens; ++token) {
+    UNROLL for (int token = 0; token < kMostTokens; ++token) {
+      if (token == tokens) break;
       product.out[token * product.stride + i] = sum_lanes(sums[token]);
     }
   }

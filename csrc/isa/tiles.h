@@ -17,11 +17,17 @@ static_assert(kMaxTileRows % kTileRows == 0);
 struct Prefetcher {
   const uint8_t* next;
   const uint8_t* end;
+  const uint8_t* due = next;
 
   INLINE void advance(int lines) {
     if (next >= end) return;
     UNROLL for (int i = 0; i < lines; ++i) __builtin_prefetch(next + 64 * i, 0, 2);
     next += 64 * lines;
+  }
+
+  // After unpacking that much of this tile. Few tokens leave the micro-kernel too little time.
+  INLINE void keep_pace(int bytes) {
+    for (due += bytes; next < due; next += 64) __builtin_prefetch(next, 0, 2);
   }
 };
 
@@ -36,13 +42,16 @@ struct IntegerTile {
   Words groups[kColumns / kGroup][kFields][kTileVectors];
 
   template <class Format>
-  void unpack(const Matrix& matrix, const uint8_t* const* rows, int first_column, int columns) {
+  void unpack(const Matrix& matrix, const uint8_t* const* rows, int first_column, int columns,
+              Prefetcher& prefetcher) {
     for (int chunk = 0; chunk < chunks_of(columns); ++chunk) {
       for (int v = 0; v < kTileVectors; ++v) {
         Decoded<kParts> decoded[kLanes];
         for (int lane = 0; lane < kLanes; ++lane) {
           decode_chunk_to_memory<Format>(matrix, rows[v * kLanes + lane],
                                          first_column / kChunk + chunk, decoded[lane]);
+          prefetcher.keep_pace(min(kChunk, columns - chunk * kChunk) / Format::kBlockWeights *
+                               Format::kBlockBytes);
         }
         transpose(decoded, chunk * kLanes, v);
       }
@@ -119,9 +128,11 @@ struct FloatTile {
   Words values[kColumns][kTileVectors];
 
   template <class Format>
-  void unpack(const Matrix&, const uint8_t* const* rows, int first_column, int columns) {
+  void unpack(const Matrix&, const uint8_t* const* rows, int first_column, int columns,
+              Prefetcher& prefetcher) {
     for (int v = 0; v < kTileVectors; ++v) {
       for (int column = 0; column < columns; column += kLanes) {
+        prefetcher.keep_pace(kLanes * kLanes * Format::kBlockBytes / Format::kBlockWeights);
         Floats decoded[kLanes];
         UNROLL for (int lane = 0; lane < kLanes; ++lane) {
           decoded[lane] = float_weights<Format>(rows[v * kLanes + lane], first_column + column);
@@ -156,7 +167,7 @@ void multiply_tiles(const Matrix& matrix, const Product& product) {
     Prefetcher prefetcher{next_tile, next_tile + kTileRows * matrix.row_bytes};
     for (int column = 0; column < matrix.columns; column += Tile::kColumns) {
       const int columns = min(Tile::kColumns, matrix.columns - column);
-      tile.template unpack<Format>(matrix, rows, column, columns);
+      tile.template unpack<Format>(matrix, rows, column, columns, prefetcher);
       for (int token = 0; token < product.tokens; token += Tile::kTokens) {
         float* out = product.out + token * product.stride + first;
         with_constant<Tile::kTokens>(product.tokens - token, [&]<int kCount>() INLINED {

@@ -82,7 +82,7 @@ struct Batch {
 };
 
 void dequantise_rows(Processor&, const Matrix&, std::span<const int32_t> rows, float scale, Output);
-void take_rows(Input x, std::span<const int32_t> rows, Output);
+void take_rows(Processor&, Input x, std::span<const int32_t> rows, Output);
 void add(Processor&, Input x, Output);
 void rms_norm(Processor&, Input x, Vector weight, float eps, Output);
 void linear(Processor&, Input x, std::span<const Matrix> weights, Vector bias, float scale,

@@ -20,9 +20,9 @@ void dequantise_rows(Processor& cpu, const Matrix& matrix, std::span<const int32
   });
 }
 
-void take_rows(Input x, std::span<const int32_t> rows, Output out) {
+void take_rows(Processor& cpu, Input x, std::span<const int32_t> rows, Output out) {
   require_rows(rows, x.count, x.width, out);
-  for (int i = 0; i < out.count; ++i) std::copy_n(x[rows[i]], x.width, out[i]);
+  cpu.each_row(out.count, out.width, [&](int i) { std::copy_n(x[rows[i]], x.width, out[i]); });
 }
 
 void add(Processor& cpu, Input x, Output out) {
