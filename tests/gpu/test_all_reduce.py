@@ -71,6 +71,26 @@ def test_every_rank_gets_the_bits_of_the_sum_in_rank_order(ranks, wait, tokens):
     assert team(ranks, work, wait=wait) == [0] * ranks
 
 
+def test_layers_with_different_working_memory_each_sum_their_own_payloads():
+    class Layers(Sums):
+        def step(self, tokens):
+            ops = self.ops
+            hidden = ops.buffer("h", tokens, WIDTH)
+            for number, (x, y) in enumerate(zip(self.x, self.y, strict=True)):
+                with ops.layer(tokens):
+                    ops.buffer("other", tokens, WIDTH << number)
+                    ops.upload(x[:tokens], hidden)
+                    ops.all_reduce(hidden, None)
+                    ops.download(hidden, y[:tokens])
+
+    def work(ops, rank):
+        sums = Layers(ops, rank, 2)
+        for _ in range(2):  # the second runs while it is traced
+            sums.check(sums.eager(9), 9)
+
+    team(2, work, transient=1 << 20)
+
+
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_large_steps_go_in_chunks_between_small_ones(ranks):
     def work(ops, rank):

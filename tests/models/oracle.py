@@ -24,6 +24,7 @@ STEPS = [50, 26, 3, 1, 1, 1, 1, 1]
 PAGES = [2, 0]
 # Of the logits' standard deviation. KV is float16; the reference is float32 throughout.
 TOLERANCE = 0.01
+GPU_TOLERANCE = 0.03  # its large steps keep all activations as float16
 # If moving a router's logit by this much changes its choice, then so might rounding.
 MARGIN = 0.01
 
@@ -95,8 +96,8 @@ def load_runner(path, placement="cpu", deferred=0):
     return ModelRunner(decoder, Plan(192, ThreadPlan(2), gpu, step_tokens=64, step_outputs=64))
 
 
-def assert_close(logits, wanted):
-    np.testing.assert_allclose(logits, wanted, rtol=0, atol=TOLERANCE * wanted.std())
+def assert_close(logits, wanted, tolerance=TOLERANCE):
+    np.testing.assert_allclose(logits, wanted, rtol=0, atol=tolerance * wanted.std())
 
 
 def assert_matches(path, expected, placement="cpu", deferred=0):
@@ -104,5 +105,6 @@ def assert_matches(path, expected, placement="cpu", deferred=0):
     (tokens, wanted), start = expected, 0
     for count in STEPS:
         logits = runner.step([Span(tokens[start : start + count], start, PAGES, count)])
-        assert_close(logits, wanted[start : start + count])
+        tolerance = TOLERANCE if placement == "cpu" else GPU_TOLERANCE
+        assert_close(logits, wanted[start : start + count], tolerance)
         start += count

@@ -27,6 +27,7 @@ from engine.kernels.ops import SMALL_STEP, Routing
 
 _PAYLOAD_AT = tl.constexpr(protocol.PAYLOAD_AT)
 _SUMMED_CHOICES = tl.constexpr(512)
+_KEPT_TRANSFERS = 8
 
 
 @triton.jit
@@ -168,7 +169,7 @@ class Peers:
         self._exchange, self._stream, self._workspace = exchange, stream, workspace
         self._box = Box.of(self._channels, exchange.rank)
         self._link = spins.link(exchange.memory, "the exchange between GPUs")
-        self._latest_transfer: dict[tuple[int, torch.Size], Transfer] = {}
+        self._transfers: dict[tuple[torch.Size, int, int], Transfer] = {}
         # For each rank, whether its routing differed from this one's.
         self._dissenters = pinned.zeros((self._box.senders,), "int32", "the exchange between GPUs")
         self._dissenters_alias = pinned.alias(self._dissenters, torch.int32)
@@ -209,11 +210,11 @@ class Peers:
         self.agree()
 
     def _transfer(self, tuning: Tuning, x: torch.Tensor) -> Transfer:
-        """A step's all-reduces are mostly of one buffer, which is then cut up only once."""
-        key = x.data_ptr(), x.shape
-        if key not in self._latest_transfer:
-            fetched = _fetched(self._workspace, self._box, x)
-            self._latest_transfer = {
-                key: Transfer(self._exchange, self._stream, tuning, x, fetched)
-            }
-        return self._latest_transfer[key]
+        """A step's all-reduces use few buffers, which are then cut up only once."""
+        fetched = _fetched(self._workspace, self._box, x)
+        key = x.shape, x.data_ptr(), fetched[0].data_ptr()
+        if key not in self._transfers:
+            if len(self._transfers) == _KEPT_TRANSFERS:
+                self._transfers.clear()
+            self._transfers[key] = Transfer(self._exchange, self._stream, tuning, x, fetched)
+        return self._transfers[key]

@@ -16,7 +16,7 @@ from engine.kernels.gpu.cache.ledger import (
     ERRANDS,
 )
 from engine.kernels.gpu.cache.orders import Desk, stop_clock
-from engine.kernels.gpu.cache.requests import Header, note_fetched, post
+from engine.kernels.gpu.cache.requests import Header, begin_waiting, post
 from engine.kernels.gpu.experts import SlotLayout, gated_rows
 from engine.kernels.gpu.operands import Operand
 from engine.kernels.gpu.ptx import await_inputs
@@ -148,7 +148,7 @@ def fetching_gated_kernel(
     LAYOUT: tl.constexpr,
     BOX: tl.constexpr,
     FETCHERS: tl.constexpr,
-    NOTES_END: tl.constexpr,
+    BEGINS_WAITING: tl.constexpr,
     TYPES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -158,8 +158,8 @@ def fetching_gated_kernel(
     if program < FETCHERS:
         jobs = _fetch(desk, pinned, program, FETCHERS, LAYOUT, True)
         if program == 0:
-            if NOTES_END:  # else the spin does, which starts when the GPU has nothing left to do
-                note_fetched(link, desk, BOX)
+            if BEGINS_WAITING:  # else the spin does, which comes later
+                begin_waiting(link, desk, BOX)
             if jobs > 0:
                 stop_clock(desk, orders.LINK_TIME)
     else:

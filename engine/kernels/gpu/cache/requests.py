@@ -108,8 +108,10 @@ def post(
 
 
 @triton.jit
-def note_fetched(link: Link, desk: Desk, BOX: tl.constexpr) -> None:
+def begin_waiting(link: Link, desk: Desk, BOX: tl.constexpr) -> None:
+    """Tell the CPU that the GPU has done its share."""
     if _asks(desk):
+        start_clock(desk, orders.WAIT_TIME)
         number = tl.load(link.state + ROUND)
         tl.store(field(slot(link, BOX.own, number, BOX), _FETCHED, tl.int64), number)
 
@@ -125,6 +127,7 @@ def collect_kernel(
     BOX: tl.constexpr,
     REQUEST: tl.constexpr,
     WARPS: tl.constexpr,
+    BEGINS_WAITING: tl.constexpr,
 ) -> None:
     """Wait for the reply, add its sums to `out`, and complete a split expert's gated values."""
     INNER: tl.constexpr = REQUEST.inner
@@ -133,9 +136,9 @@ def collect_kernel(
     sums, bucket = tl.load(desk.order + orders.SUMS), tl.load(desk.order + orders.BUCKET)
     split = tl.load(desk.order + orders.SPLIT_EXPERT)
     first = tl.load(desk.order + orders.SPLIT_ROW).to(tl.int32) // 32 * 32
+    if BEGINS_WAITING:
+        begin_waiting(link, desk, BOX)
     if asks:
-        note_fetched(link, desk, BOX)
-        start_clock(desk, orders.WAIT_TIME)
         if await_round(link, number, BOX, WARPS):
             reply, taken = slot(link, _CPU, number, BOX), 0
             cpu_was_last = tl.load(field(reply, 0, tl.int32), volatile=True)
@@ -173,8 +176,14 @@ class Mailbox:
         )
 
     def collect(
-        self, desk: Desk, routed: torch.Tensor, inner: Operand, out: torch.Tensor
+        self,
+        desk: Desk,
+        routed: torch.Tensor,
+        inner: Operand,
+        out: torch.Tensor,
+        spins: bool = True,
     ) -> Launch:
+        """Unless it `spins`, the wait began in an earlier kernel."""
         warps = row_warps(self.request.hidden)
         return launch(
             collect_kernel,
@@ -183,6 +192,7 @@ class Mailbox:
             BOX=self.box,
             REQUEST=self.request,
             WARPS=warps,
+            BEGINS_WAITING=spins,
             warps=warps,
             early=True,
         )

@@ -52,7 +52,7 @@ class SmallSteps:
         trace.add(*self._plan(layer, upcoming, desk, work, routes))
         trace.add(
             self._fetch(layer, desk, work, trace.allowance),
-            Joining(*self._gated(layer, desk, work, inner, notes_end=not trace.will_spin)),
+            Joining(*self._gated(layer, desk, work, inner, trace.will_spin)),
         )
         errands = [Aside(*self._errand(upcoming))] if upcoming else []
         # A graph that ends at the wait would wait for the errand too.
@@ -62,7 +62,7 @@ class SmallSteps:
         trace.add(*(() if trace.will_spin else errands))
         clock = self.counters[orders.EXPERT_TIME.value :]
         trace.add(
-            mailbox.collect(desk, work.routing.experts, inner, work.out),
+            mailbox.collect(desk, work.routing.experts, inner, work.out, trace.will_spin),
             experts.down(kit.tuning, kit.workspace, kind, table, work, inner, clock),
         )
 
@@ -120,7 +120,7 @@ class SmallSteps:
         )
 
     def _gated(
-        self, layer: CachedLayer, desk: Desk, work: Mixture, inner: Operand, notes_end: bool
+        self, layer: CachedLayer, desk: Desk, work: Mixture, inner: Operand, spins: bool
     ) -> Launch:
         kind, routed = layer.kind, work.routing.experts
         tile = self._kit.tuning.gated(1, kind.kinds[0])
@@ -132,7 +132,7 @@ class SmallSteps:
             LAYOUT=kind.layout,
             BOX=self.mailbox.box,
             FETCHERS=FETCHERS,
-            NOTES_END=notes_end,
+            BEGINS_WAITING=not spins,
             TYPES=kind.kinds[:2],
             **tile.options,
         )
