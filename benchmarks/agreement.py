@@ -21,7 +21,7 @@ from engine.layers.decoder import Decoder, Rotary
 from engine.models import build_decoder
 from engine.placement.plan import GpuPlan, Plan, ThreadPlan
 from engine.runtime.runner import ModelRunner
-from engine.runtime.step import Span
+from engine.runtime.step import Span, StateSlots
 
 # Tokens in each step: a prompt, more of it after a past, a small batch, and decoding.
 STEPS = (12, 70, 4, *[1] * 10)
@@ -37,7 +37,8 @@ def windlass(decoder: Decoder, threads: int, gpu_experts: int | None) -> np.ndar
         gpu = GpuPlan(0, 0, tuple(gpu_experts if block.experts else 0 for block in decoder.blocks))
     plan = Plan(EDGES[-1], ThreadPlan(threads), gpu, step_tokens=max(STEPS))
     runner, pages = ModelRunner(decoder, plan), range(plan.kv_pages)
-    return np.vstack([runner.step([Span(ids, ids.start, pages, 1)]).copy() for ids in SPANS])
+    spans = (Span(ids, ids.start, pages, 1, StateSlots.in_turn(i)) for i, ids in enumerate(SPANS))
+    return np.vstack([runner.step([span]).copy() for span in spans])
 
 
 def llama_cpp(path: str, threads: int) -> np.ndarray:

@@ -10,6 +10,7 @@
 
 #include "csrc/bindings.h"
 #include "csrc/expert_service.h"
+#include "csrc/ops/recurrent.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -209,6 +210,38 @@ void bind_program(nb::module_& module) {
           "queries"_array, "latents"_array, "sizes"_a, "scale"_a, "interleaved"_a, "norm"_array,
           "eps"_a, "keys"_a, "values"_a, "kv"_array, "index"_array, "sequence"_array,
           "page_table"_array, "rotation"_array, "out"_array)
+      .def(
+          "delta_rule",
+          [](Program& program, InArray projected, std::array<int, 3> sizes, bool tiled,
+             std::array<Array<const float, 1>, 4> vectors, float eps, OutArray states,
+             Array<const int32_t, 2> passes, OutArray mixed, OutArray out) {
+            program.ops.emplace_back([=](Processor& cpu) {
+              const auto& [taps, rates, bias, norm] = vectors;
+              const DeltaHeads heads{sizes[0],    sizes[1],   sizes[2],   tiled, span(taps),
+                                     span(rates), span(bias), span(norm), eps};
+              delta_rule(cpu, rows(projected), heads, rows(states), rows(passes), rows(mixed),
+                         rows(out));
+            });
+          },
+          "projected"_array, "sizes"_a, "tiled"_a, "vectors"_array, "eps"_a, "states"_array,
+          "passes"_array, "mixed"_array, "out"_array)
+      .def(
+          "norm_parts",
+          [](Program& program, OutArray x, std::vector<Array<const float, 1>> held, float eps) {
+            std::vector<Vector> weights;
+            for (const auto& each : held) weights.push_back(span(each));
+            program.ops.emplace_back([=, held = std::move(held)](Processor& cpu) {
+              norm_parts(cpu, rows(x), weights, eps);
+            });
+          },
+          "x"_array, "weights"_array, "eps"_a)
+      .def(
+          "sigmoid_gate",
+          [](Program& program, InArray gates, OutArray x) {
+            program.ops.emplace_back(
+                [=](Processor& cpu) { sigmoid_gate(cpu, rows(gates), rows(x)); });
+          },
+          "gates"_array, "x"_array)
       .def(
           "route",
           [](Program& program, InArray logits, bool normalise, bool sigmoid, OptionalVector bias,

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from engine.formats import FORMATS, Format
 
@@ -60,7 +60,25 @@ class HeadRows(NamedTuple):
     transposed: bool  # each head's by itself
 
 
-Recipe: TypeAlias = ScaledFloats | PackedNibbles | AmxTiles | Recoded | HeadRows
+class HeadColumns(NamedTuple):
+    """The same range of columns from each head of another matrix, cut between blocks."""
+
+    source: "StoredTensor"
+    columns_per_head: int
+    start: int
+    stop: int
+
+
+class Mapped(NamedTuple):
+    """A function of each of another tensor's weights, as float32."""
+
+    source: "StoredTensor"
+    function: Literal["1 + x", "-exp(x)"]
+
+
+Recipe: TypeAlias = (
+    ScaledFloats | PackedNibbles | AmxTiles | Recoded | HeadRows | HeadColumns | Mapped
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,6 +172,17 @@ class StoredTensor:
         format = source.format if source.format.block_weights == 1 else FORMATS["F16"]
         recipe = HeadRows(source, rows // heads, start, stop, transposed=True)
         return self.derive(recipe, (heads * columns, stop - start), format)
+
+    def head_columns(self, heads: int, start: int, stop: int) -> "StoredTensor":
+        """Those columns of each of a matrix's heads: [rows, heads * (stop - start)]."""
+        if heads == 1 or start == stop:
+            return self.columns(start, stop)
+        rows, columns = self.shape
+        recipe = HeadColumns(self, columns // heads, start, stop)
+        return self.derive(recipe, (rows, heads * (stop - start)), self.format)
+
+    def mapped(self, function: Literal["1 + x", "-exp(x)"]) -> "StoredTensor":
+        return self.derive(Mapped(self, function), self.shape, FORMATS["F32"])
 
     def _from(self, index: int, shape: tuple[int, ...]) -> "StoredTensor":
         """The tensor of that shape which starts at an index of the first axis."""

@@ -15,6 +15,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from tests import tiny_hybrids
+from tests.tiny_hybrids import is_centred, is_hybrid
+
 _GRANITE = {
     "attention_multiplier": 0.11,
     "embedding_multiplier": 3.0,
@@ -63,11 +66,29 @@ _K2 = _V3 | {
     "routed_scaling_factor": 2.827,
     "rope_scaling": _V3["rope_scaling"] | {"beta_fast": 1.0, "beta_slow": 1.0},
 }
+_GLM = {
+    key: value for key, value in _V3.items() if not re.search("_rank|_dim|rope|topk_m", key)
+} | {
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "partial_rotary_factor": 0.5,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_MINIMAX = _EXPERTS | {"head_dim": 32, "rotary_dim": 16, "scoring_func": "sigmoid"}
+_HYBRID_MOE = tiny_hybrids.SETTINGS | tiny_hybrids.EXPERTS
 # GGUF's architecture, transformers' class, and what the family adds to config.json.
 _FAMILIES = {
     "deepseek_v2": ("deepseek2", "DeepseekV2", _V2),
     "deepseek_v3": ("deepseek2", "DeepseekV3", _V3),
     "kimi_k2": ("deepseek2", "DeepseekV3", _K2),
+    "glm4_moe": ("glm4moe", "Glm4Moe", _GLM),
+    "minimax_m2": ("minimax-m2", "MiniMaxM2", _MINIMAX),
+    "qwen3_next": ("qwen3next", "Qwen3Next", _HYBRID_MOE),
+    "qwen3_5_text": ("qwen35", "Qwen3_5", tiny_hybrids.SETTINGS),
+    "qwen3_5_moe_text": ("qwen35moe", "Qwen3_5Moe", _HYBRID_MOE),
     "granite": ("granite", "Granite", _GRANITE),
     "granitemoe": ("granitemoe", "GraniteMoe", _GRANITE | _EXPERTS),
     "llama": ("llama", "Llama", {}),
@@ -160,7 +181,7 @@ class TinyModel:
             if isinstance(values, tuple):  # an array and its own type
                 values, kind = values
             else:
-                kind = "F32" if values.ndim == 1 or "gate_inp" in name else dtype
+                kind = "F32" if values.ndim == 1 or re.search("gate_inp|conv1d", name) else dtype
             kind = gguf.GGMLQuantizationType[kind]
             writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
         writer.write_header_to_file()
@@ -175,6 +196,10 @@ class TinyModel:
         own = {key: config.get(name) for name, key in _GGUF_KEYS.items() if name in config}
         if "head_dim" in config:
             own["attention.value_length"] = config["head_dim"]
+        if share := config.get("partial_rotary_factor"):
+            own["rope.dimension_count"] = int(share * config["head_dim"])
+        if architecture == "glm4moe":
+            own["expert_weights_norm"] = config["norm_topk_prob"]
         rope = config.get("rope_scaling") or {}
         if rope.get("rope_type", rope.get("type")) in ("linear", "yarn"):
             own |= {
@@ -231,7 +256,11 @@ class TinyModel:
                 r"(?:model\.layers\.(\d+)\.)?(.*)\.(\w+)", name
             ).groups()
             prefix = f"blk.{layer}." if layer else ""
-            if match := re.search(r"experts\.\d+\.(\w+)", stem):
+            values = values + 1 if is_centred(config, name) else values
+            if "linear_attn" in name:
+                own = tiny_hybrids.delta_tensors(config, name.split("linear_attn.")[1], values)
+                tensors |= {prefix + role: part for role, part in own.items()}
+            elif match := re.search(r"experts\.\d+\.(\w+)", stem):
                 role = {"w1": "gate", "w3": "up", "w2": "down"}.get(match[1], match[1][:-5])
                 experts.setdefault(f"{prefix}ffn_{role}_exps.weight", []).append(values)
             elif stem.endswith("kv_b_proj"):
@@ -286,7 +315,9 @@ def tiny_model(family="granitemoe", seed=0, *, talkative=False, **settings):
     weights = {}
     for name, shape in _shapes(config):
         if "norm" in name:
-            values = rng.uniform(0.5, 1.5, shape)
+            values = rng.uniform(0.5, 1.5, shape) - is_centred(config, name)
+        elif name.endswith("A_log"):  # from heads that forget nothing to those that keep little
+            values = rng.permutation(np.linspace(-6, 1, *shape))
         elif name.endswith("correction_bias"):
             values = rng.normal(0, 0.1, shape)
         elif name.endswith("bias"):
@@ -326,10 +357,15 @@ def _shapes(config):
     yield "model.embed_tokens.weight", (config["vocab_size"], hidden)
     for layer in range(config["num_hidden_layers"]):
         shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-        shapes |= {f"self_attn.{name}": shape for name, shape in attention(config)}
+        if tiny_hybrids.is_recurrent(config, layer):
+            shapes |= {f"linear_attn.{n}": shape for n, shape in tiny_hybrids.delta_shapes(config)}
+        else:
+            shapes |= {f"self_attn.{name}": shape for name, shape in attention(config)}
         shapes |= {f"{name}.weight": shape for name, shape in _feed_forward_shapes(config, layer)}
         if "mlp.gate.weight" in shapes and config.get("scoring_func") == "sigmoid":
             shapes["mlp.gate.e_score_correction_bias"] = (config["n_routed_experts"],)
+        if config["model_type"] == "minimax_m2":
+            shapes["block_sparse_moe.e_score_correction_bias"] = (config["num_local_experts"],)
         yield from ((f"model.layers.{layer}.{name}", shape) for name, shape in shapes.items())
     yield "model.norm.weight", (hidden,)
     if not config["tie_word_embeddings"]:
@@ -339,11 +375,14 @@ def _shapes(config):
 def _attention_shapes(config):
     hidden, size = config["hidden_size"], _head_size(config)
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
-    for role, outputs in {"q": queries, "k": keys, "v": keys, "o": hidden}.items():
+    family, gated = config["model_type"], queries * (1 + is_hybrid(config))
+    for role, outputs in {"q": gated, "k": keys, "v": keys, "o": hidden}.items():
         yield f"{role}_proj.weight", (outputs, queries if role == "o" else hidden)
-        if config.get("attention_bias"):
+        if config.get("attention_bias") and (role, family) != ("o", "glm4_moe"):
             yield f"{role}_proj.bias", (outputs,)
-    if "qwen" in config["model_type"]:
+    if family == "minimax_m2":
+        yield from {"q_norm.weight": (queries,), "k_norm.weight": (keys,)}.items()
+    elif "qwen" in family or config.get("use_qk_norm"):
         yield from ((f"{role}_norm.weight", (size,)) for role in "qk")
 
 
@@ -379,7 +418,7 @@ def _feed_forward_shapes(config, layer):
         yield "block_sparse_moe.router.layer", (count, hidden)
         yield "block_sparse_moe.input_linear", (count, 2 * width, hidden)
         yield "block_sparse_moe.output_linear", (count, hidden, width)
-    elif family == "mixtral":
+    elif family in ("mixtral", "minimax_m2"):
         yield "block_sparse_moe.gate", (count, hidden)
         for expert in range(count):
             yield from mlp(f"block_sparse_moe.experts.{expert}", width, ("w1", "w3", "w2"))
@@ -389,6 +428,9 @@ def _feed_forward_shapes(config, layer):
             yield from mlp(f"mlp.experts.{expert}", config["moe_intermediate_size"])
         if shared := config.get("n_shared_experts"):
             yield from mlp("mlp.shared_experts", shared * config["moe_intermediate_size"])
+        if shared := config.get("shared_expert_intermediate_size"):
+            yield from mlp("mlp.shared_expert", shared)
+            yield "mlp.shared_expert_gate", (1, hidden)
 
 
 def _tokenizer_json():
@@ -429,6 +471,8 @@ _GGUF_KEYS = {
     "q_lora_rank": "attention.q_lora_rank",
     "kv_lora_rank": "attention.kv_lora_rank",
     "qk_rope_head_dim": "rope.dimension_count",
+    "rotary_dim": "rope.dimension_count",
+    **tiny_hybrids.GGUF_KEYS,
     "attention_multiplier": "attention.scale",
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",
@@ -455,6 +499,8 @@ _GGUF_NAMES = {
     **{f"self_attn.{role}_norm": f"attn_{role}_norm" for role in "qk"},
     **{f"mlp.{role}_proj": f"ffn_{role}" for role in ("gate", "up", "down")},
     **{f"mlp.shared_experts.{role}_proj": f"ffn_{role}_shexp" for role in ("gate", "up", "down")},
+    **{f"mlp.shared_expert.{role}_proj": f"ffn_{role}_shexp" for role in ("gate", "up", "down")},
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     "self_attn.q_a_proj": "attn_q_a",
     "self_attn.q_a_layernorm": "attn_q_a_norm",
     "self_attn.q_b_proj": "attn_q_b",

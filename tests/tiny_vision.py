@@ -42,18 +42,31 @@ def write_vision_model(folder, experts=False, dtype="F32", **settings):
         settings |= {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
     model = tiny_model("qwen3_moe" if experts else "qwen3", **settings)
     family = "qwen3_vl_moe" if experts else "qwen3_vl"
+    return _write(model, folder, family, f"Qwen3VL{'Moe' * experts}", TOWER, dtype)
+
+
+def write_hybrid_vision_model(folder):
+    """A Qwen3.5-MoE. Its tower gives only embeddings, and its experts are not transposed."""
+    rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+    model = tiny_model("qwen3_5_moe_text", rope_scaling=rope, num_experts=4, num_experts_per_tok=4)
+    model.weights["mtp.layers.0.input_layernorm.weight"] = np.ones(64, np.float32)
+    tower = TOWER | {"deepstack_visual_indexes": []}
+    return _write(model, folder, "qwen3_5_moe", "Qwen3_5Moe", tower, "F32")
+
+
+def _write(model, folder, family, class_name, tower, dtype):
     text = {key: value for key, value in model.config.items() if key != "architectures"}
     model.config = {
-        "architectures": [f"Qwen3VL{'Moe' * experts}ForConditionalGeneration"],
+        "architectures": [f"{class_name}ForConditionalGeneration"],
         "model_type": family,
         "text_config": text | {"model_type": f"{family}_text"},
-        "vision_config": TOWER,
+        "vision_config": tower,
         "image_token_id": PAD,
         "vision_start_token_id": START,
         "vision_end_token_id": END,
         "tie_word_embeddings": False,
     }
-    model.weights = _language_weights(model.weights) | _tower_weights()
+    model.weights = _language_weights(model.weights, "vl" in family) | _tower_weights(tower)
     model.write_safetensors(folder, dtype)
     tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
     for id, spelling in enumerate(SPELLINGS, START):
@@ -65,10 +78,10 @@ def write_vision_model(folder, experts=False, dtype="F32", **settings):
     return folder
 
 
-def _language_weights(weights):
+def _language_weights(weights, transposed):
     renamed = {name.replace("model.", "model.language_model."): v for name, v in weights.items()}
     stacks = {}
-    for name in [name for name in renamed if ".experts." in name]:
+    for name in [name for name in renamed if ".experts." in name and transposed]:
         stem, _, role, _ = name.rsplit(".", 3)
         stacks.setdefault(stem, {}).setdefault(role, []).append(renamed.pop(name).T)
     for stem, roles in stacks.items():
@@ -78,7 +91,7 @@ def _language_weights(weights):
     return renamed
 
 
-def _tower_weights():
+def _tower_weights(tower):
     width, inner, merged = 48, 72, 192
     layers = {"patch_embed.proj": (width, 3, 2, 4, 4)}
     for n in range(TOWER["depth"]):
@@ -86,7 +99,8 @@ def _tower_weights():
         own |= {"attn.proj": (width, width)}
         own |= {"mlp.linear_fc1": (inner, width), "mlp.linear_fc2": (width, inner)}
         layers |= {f"blocks.{n}.{name}": shape for name, shape in own.items()}
-    for stem in ("merger", "deepstack_merger_list.0", "deepstack_merger_list.1"):
+    deep = (f"deepstack_merger_list.{n}" for n in tower["deepstack_visual_indexes"])
+    for stem in ("merger", *deep):
         layers[f"{stem}.norm"] = (width if stem == "merger" else merged,)
         layers |= {f"{stem}.linear_fc1": (merged, merged), f"{stem}.linear_fc2": (64, merged)}
     rng = np.random.default_rng(1)

@@ -42,8 +42,8 @@ class ChatImages:
                 return LEFT_OUT
             raise RequestError(
                 field,
-                "This model reads only text. Images need a Qwen3-VL, with its mmproj file if it is "
-                "a GGUF, and without --vision False or --machines.",
+                "This model reads only text. Images need a Qwen3-VL or Qwen3.5, with its mmproj "
+                "file if it is a GGUF, and without --vision False or --machines.",
             )
         if len(self._found) == MOST_IMAGES:
             raise RequestError(field, f"A chat may have {MOST_IMAGES:,} images. Leave some out.")

@@ -53,8 +53,8 @@ def describe_layers(checkpoint: Checkpoint, settings: Settings) -> Decoder:
     if settings.vision and not decoder.vision:
         raise EngineError(
             f"--vision True asks for images, but {checkpoint.path} has no vision tower that "
-            "Windlass can run. Use a Qwen3-VL, with its mmproj file if it is a GGUF, or drop the "
-            "flag."
+            "Windlass can run. Use a Qwen3-VL or Qwen3.5, with its mmproj file if it is a GGUF, "
+            "or drop the flag."
         )
     return _with_image_limit(decoder, settings.image_tokens)
 

@@ -12,7 +12,7 @@ from engine.errors import EngineError
 
 PREPROCESSOR_CONFIG, PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
 # The type of projector that each architecture takes.
-PROJECTOR_TYPES = {"qwen3vl": "qwen3vl_merger", "qwen3vlmoe": "qwen3vl_merger"}
+PROJECTOR_TYPES = dict.fromkeys(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), "qwen3vl_merger")
 _TYPE = ("projector_type", "vision.projector_type")
 _BEST_FIRST = ("BF16", "F16", "F32")
 
@@ -31,7 +31,9 @@ def projectors_among(names: Iterable[str]) -> list[str]:
 
 def open_projector(model: Checkpoint, path: Path) -> Checkpoint:
     if model.architecture not in PROJECTOR_TYPES:
-        raise EngineError(f"--mmproj goes with a GGUF of Qwen3-VL, and {model.path} is none.")
+        raise EngineError(
+            f"--mmproj goes with a GGUF of Qwen3-VL or Qwen3.5, and {model.path} is none."
+        )
     projector = open_gguf(path)
     width = projector.config.get("vision.projection_dim")
     is_right_type = projector.config.get(_TYPE) == PROJECTOR_TYPES[model.architecture]

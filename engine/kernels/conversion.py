@@ -9,7 +9,16 @@ import numpy as np
 from engine.errors import EngineError
 from engine.formats import FORMATS, codebook
 from engine.native import native
-from engine.weights import AmxTiles, HeadRows, PackedNibbles, Recoded, ScaledFloats, StoredTensor
+from engine.weights import (
+    AmxTiles,
+    HeadColumns,
+    HeadRows,
+    Mapped,
+    PackedNibbles,
+    Recoded,
+    ScaledFloats,
+    StoredTensor,
+)
 
 _F32, _F8 = FORMATS["F32"], FORMATS["F8_128"]
 
@@ -32,6 +41,11 @@ def fill(matrix: StoredTensor, out: np.ndarray) -> None:
             _recode(_window(recipe.source, rows, columns), matrix.format.name, out)
         case HeadRows():
             _head_rows(recipe, rows, columns, out)
+        case HeadColumns():
+            _head_columns(recipe, rows, columns, out)
+        case Mapped():
+            values = read_floats(_window(recipe.source, rows, columns))
+            out.view(np.float32)[:] = 1 + values if recipe.function == "1 + x" else -np.exp(values)
         case _:
             assert_never(recipe)
 
@@ -169,6 +183,14 @@ def _amx_tiles(recipe: AmxTiles, rows: range, columns: range, out: np.ndarray) -
                 out[out_rows, format.size(out_columns.start) : format.size(out_columns.stop)],
             )
     return in_range
+
+
+def _head_columns(recipe: HeadColumns, rows: range, columns: range, out: np.ndarray) -> None:
+    size = recipe.source.format.size
+    for head, wanted, places in _runs(columns, recipe.stop - recipe.start):
+        first = head * recipe.columns_per_head + recipe.start
+        taken = _window(recipe.source, rows, range(first + wanted.start, first + wanted.stop))
+        out[:, size(places.start) : size(places.stop)] = read_bytes(taken)
 
 
 def _head_rows(recipe: HeadRows, rows: range, columns: range, out: np.ndarray) -> None:

@@ -18,6 +18,7 @@ from engine.kernels.ops import (
     PAGE_TOKENS,
     Batch,
     Deferral,
+    DeltaHeads,
     ExpertShare,
     ExpertWeights,
     Gating,
@@ -211,6 +212,9 @@ class CpuOps:
     def rms_norm(self, x: np.ndarray, weight: np.ndarray, eps: float, out: np.ndarray) -> None:
         self._program.rms_norm(x, weight, eps, out)
 
+    def norm_parts(self, x: np.ndarray, weights: Sequence[np.ndarray], eps: float) -> None:
+        self._program.norm_parts(x, weights, eps)
+
     def linear(
         self,
         x: np.ndarray,
@@ -273,6 +277,29 @@ class CpuOps:
             batch.rotation,
             out,
         )
+
+    def delta_rule(
+        self,
+        projected: np.ndarray,
+        heads: DeltaHeads,
+        states: np.ndarray,
+        batch: Batch,
+        out: np.ndarray,
+    ) -> None:
+        self._program.delta_rule(
+            projected,
+            (heads.keys, heads.values, heads.size),
+            heads.tiled,
+            (heads.convolution, heads.decay_rates, heads.decay_bias, heads.norm),
+            heads.eps,
+            states,
+            batch.passes,
+            self.buffer("mixed", len(out), projected.shape[1] - out.shape[1]),
+            out,
+        )
+
+    def sigmoid_gate(self, gates: np.ndarray, x: np.ndarray) -> None:
+        self._program.sigmoid_gate(gates, x)
 
     def route(self, logits: np.ndarray, gating: Gating, out: Routing) -> None:
         self._program.route(

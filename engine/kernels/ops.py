@@ -47,6 +47,23 @@ class Batch:
     # Each sequence's rows, and its length after the step. A recorded step must not depend on these.
     spans: Sequence[range]
     lengths: Sequence[int] = ()
+    # int32 [sequences, 6]: a StatePass for each, then zeros. Only for recurrent layers.
+    passes: Buffer = None
+
+
+class StatePass(NamedTuple):
+    """Where a sequence's rows take their recurrent state from, and where they leave it.
+
+    No slot is both read and written, so a step can be run again or thrown away.
+    """
+
+    first: int
+    stop: int
+    source: int  # -1 at the start of a sequence
+    target: int
+    # If this row is past the first, the state before it is left in `spare` too.
+    cut: int
+    spare: int
 
 
 @dataclass(frozen=True)
@@ -84,6 +101,28 @@ class LatentHeads:
     eps: float
     keys: Matrix  # [queries * latent, plain]
     values: Matrix  # [queries * value, latent]
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    """How the gated delta rule treats a row of [queries | keys | values | gates | writes | times].
+
+    The first three pass a causal convolution and SiLU, and queries and keys are scaled to length 1.
+    A value head's state S decays by exp(rate * softplus(time + bias)), then gains
+    sigmoid(write) * outer(value - S @ key, key).
+    The head gives norm(S @ query / sqrt(size)) * silu(gate).
+    """
+
+    keys: int
+    values: int
+    size: int  # 32, 64 or 128
+    # Value head i uses key head i % keys if true, else i // (values // keys).
+    tiled: bool
+    convolution: Buffer  # float32 [taps * channels], the oldest tap first; at most 8 taps
+    decay_rates: Buffer  # float32 [values], below 0
+    decay_bias: Buffer  # float32 [values]
+    norm: Buffer  # float32 [size] weights of an RMS norm
+    eps: float
 
 
 @dataclass(frozen=True)
@@ -243,6 +282,9 @@ class Ops(Protocol):
     def rms_norm(self, x: Buffer, weight: Buffer, eps: float, out: Operand) -> None:
         """Norm as many of each row's first columns as `weight` has."""
 
+    def norm_parts(self, x: Buffer, weights: Sequence[Buffer], eps: float) -> None:
+        """RMS-norm adjacent runs of each row in place, from its start, a run for each vector."""
+
     def linear(
         self,
         x: Operand,
@@ -278,6 +320,14 @@ class Ops(Protocol):
         A token's row is the last columns of `latents`. Both inputs may be overwritten. Short spans
         absorb `heads.keys` into their queries, and long ones expand the cache into heads.
         """
+
+    def delta_rule(
+        self, projected: Buffer, heads: DeltaHeads, states: Buffer, batch: Batch, out: Operand
+    ) -> None:
+        """`states` is float32 [slots, (taps - 1) * channels + values * size * size]."""
+
+    def sigmoid_gate(self, gates: Buffer, x: Operand) -> None:
+        """x *= sigmoid(gates), which is as wide as `x` or has one column."""
 
     def route(self, logits: Buffer, gating: Gating, out: Routing) -> None: ...
 

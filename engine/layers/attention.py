@@ -10,6 +10,15 @@ from engine.weights import StoredTensor
 
 
 @dataclass(frozen=True)
+class JointNorms:
+    """Of all queries together, and of all keys. They keep the heads on one rank."""
+
+    query: Norm
+    key: Norm
+    place: float  # from 0 to 1: the rank whose share covers this point takes them
+
+
+@dataclass(frozen=True)
 class Attention:
     norm: Norm
     # These three have a bias each, or none has.
@@ -23,6 +32,10 @@ class Attention:
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     residual_scale: float = 1.0
+    gate: StoredTensor | None = None  # shaped as the query's weight; its sigmoid scales the result
+    joint_norms: JointNorms | None = None
+
+    state_bytes = 0
 
     @property
     def heads(self) -> int:
@@ -37,15 +50,19 @@ class Attention:
         return 2 * self.kv_heads * self.head_size * 2
 
     def dense_tensors(self) -> tuple[StoredTensor, ...]:
-        norms = (norm.weight for norm in (self.norm, self.query_norm, self.key_norm) if norm)
+        joint = (self.joint_norms.query, self.joint_norms.key) if self.joint_norms else ()
+        norms = (n.weight for n in (self.norm, self.query_norm, self.key_norm, *joint) if n)
         linears = (self.query, self.key, self.value, self.output)
-        return (*norms, *(tensor for linear in linears for tensor in linear.tensors()))
+        gate = (self.gate,) if self.gate else ()
+        return (*norms, *gate, *(tensor for linear in linears for tensor in linear.tensors()))
 
     def shard(self, share: Share) -> "Attention":
         """Ranks take whole groups of heads, or else share the one KV head."""
         width = self.heads * self.head_size
         group = width // self.kv_heads if self.kv_heads > 1 else self.head_size
         queries = share.cut(width, math.lcm(group, input_unit(self.output.weight)))
+        if self.joint_norms:
+            queries = range(width if share.covers(self.joint_norms.place) else 0)
         kv = range(queries.start // group * self.head_size, queries.stop // group * self.head_size)
         if self.kv_heads == 1:
             kv = range(self.head_size if queries else 0)
@@ -55,6 +72,7 @@ class Attention:
             key=self.key.outputs(kv),
             value=self.value.outputs(kv),
             output=self.output.inputs(queries),
+            gate=self.gate.rows(queries.start, queries.stop) if self.gate else None,
         )
 
     def load(self, ops: Ops, allotment: Allotment) -> LoadedAttention:
@@ -67,6 +85,9 @@ class Attention:
         input_bias = ops.vector(*biases) if biases else None
         output_weights = [ops.matrix(self.output.weight)]
         output_bias = ops.vector(self.output.bias) if self.output.bias else None
+        gate = [ops.matrix(self.gate)] if self.gate else None
+        joint = (self.joint_norms.query, self.joint_norms.key) if self.joint_norms else ()
+        joint_weights = [ops.vector(each.weight) for each in joint]
         heads = Heads(
             self.heads,
             self.kv_heads,
@@ -83,8 +104,15 @@ class Attention:
             tokens = hidden.shape[0]
             qkv = ops.buffer("qkv", tokens, (heads.queries + 2 * heads.kv) * heads.size, "narrow")
             attended = ops.operand("attended", tokens, heads.queries * heads.size)
-            ops.linear(norm(hidden), input_weights, qkv, bias=input_bias)
+            normed = norm(hidden)
+            ops.linear(normed, input_weights, qkv, bias=input_bias)
+            if joint:
+                ops.norm_parts(qkv, joint_weights, joint[0].eps)
             ops.attention(qkv, heads, kv, batch, attended)
+            if gate:
+                gates = ops.buffer("gates", tokens, heads.queries * heads.size, "narrow")
+                ops.linear(normed, gate, gates)
+                ops.sigmoid_gate(gates, attended)
             ops.linear(
                 attended,
                 output_weights,

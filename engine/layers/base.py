@@ -13,7 +13,9 @@ Apply: TypeAlias = Callable[[Buffer, Batch], Routing | None]
 
 class LoadedAttention(NamedTuple):
     apply: Apply
-    kv: KvPages | None  # none on a rank without heads
+    # What it keeps of sequences, with a row for each page or slot. A rank without heads has none.
+    kv: KvPages | None
+    states: Buffer | None = None
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Allotment:
     experts: ExpertShare
     # Ranks add up their hidden states after each layer, so only one of them keeps what came before.
     keeps_residual: bool = True
+    state_slots: int = 0
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from engine.kernels.ops import Buffer, ExpertWeights, Ops
 from engine.layers.attention import Attention
 from engine.layers.base import Norm
+from engine.layers.delta_net import DeltaNet
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
 from engine.layers.latent_attention import LatentAttention
 from engine.layers.sharding import Share
@@ -23,7 +24,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Block:
-    attention: Attention | LatentAttention
+    attention: Attention | LatentAttention | DeltaNet
     feed_forward: GatedMlp | MixtureOfExperts
 
     @property
@@ -71,6 +72,11 @@ class Decoder:
     @property
     def hidden_size(self) -> int:
         return self.embedding.shape[1]
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence's recurrent state."""
+        return sum(block.attention.state_bytes for block in self.blocks)
 
     @property
     def vocabulary_size(self) -> int:

@@ -27,13 +27,15 @@ class GatedMlp:
     up: StoredTensor
     down: StoredTensor
     residual_scale: float = 1.0
+    output_gate: StoredTensor | None = None  # [1, hidden]; its sigmoid scales the result
 
     @property
     def width(self) -> int:
         return self.gate.shape[0]
 
     def dense_tensors(self) -> tuple[StoredTensor, ...]:
-        return self.norm.weight, self.gate, self.up, self.down
+        output_gate = (self.output_gate,) if self.output_gate else ()
+        return self.norm.weight, self.gate, self.up, self.down, *output_gate
 
     def shard(self, share: Share) -> "GatedMlp":
         part = share.cut(self.width, input_unit(self.down))
@@ -49,10 +51,15 @@ class GatedMlp:
     def load_matrices(self, ops: Ops) -> Callable[[Operand, Buffer], None]:
         """Return what adds the output for an input that is already normed."""
         gate, up, down = ops.matrix(self.gate), ops.matrix(self.up), ops.matrix(self.down)
+        output_gate = [ops.matrix(self.output_gate)] if self.output_gate else None
 
         def add(normed: Operand, hidden: Buffer) -> None:
             inner = ops.operand("inner", hidden.shape[0], self.width)
             ops.gated(normed, gate, up, inner)
+            if output_gate:
+                gates = ops.buffer("gates", hidden.shape[0], 1)
+                ops.linear(normed, output_gate, gates)
+                ops.sigmoid_gate(gates, inner)
             ops.linear(inner, [down], hidden, scale=self.residual_scale, accumulate=True)
 
         return add
@@ -72,7 +79,7 @@ class MixtureOfExperts:
 
     def dense_tensors(self) -> tuple[StoredTensor, ...]:
         bias = (self.gating_bias,) if self.gating_bias else ()
-        shared = (self.shared.gate, self.shared.up, self.shared.down) if self.shared else ()
+        shared = self.shared.dense_tensors()[1:] if self.shared else ()
         return self.norm.weight, self.router, *bias, *shared
 
     def shard(self, share: Share) -> "MixtureOfExperts":

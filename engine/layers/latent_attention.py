@@ -33,6 +33,8 @@ class LatentAttention:
     scale: float
     interleaved_rotation: bool = True
 
+    state_bytes = 0
+
     @property
     def heads(self) -> int:
         return self.values.shape[0] // self.value_size

@@ -23,6 +23,10 @@ class Share:
 
         return range(edge(self.rank), edge(self.rank + 1))
 
+    def covers(self, point: float) -> bool:
+        """Of a point from 0 up to 1. It is true on exactly one rank."""
+        return int(point * 1024) in self.cut(1024)
+
 
 WHOLE = Share((1.0,), 0)
 NOTHING = Share((1.0, 0.0), 1)

@@ -3,30 +3,56 @@
 A setting is looked up under its name in config.json, then under its name in GGUF.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from engine.checkpoint import Checkpoint
+from engine.checkpoint.fields import Fields
 from engine.errors import EngineError
 from engine.kernels.ops import Gating
 from engine.layers.attention import Attention
 from engine.layers.base import Linear, Norm
 from engine.layers.decoder import Block, Decoder, Head
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
-from engine.models.rotary import read_rotary
+from engine.models.rotary import read_rotary, rotated_part
 from engine.models.tensors import Tensors
 
-LAYER_COUNT = ("num_hidden_layers", "block_count")
+_LAYER_COUNT = ("num_hidden_layers", "block_count")
 EXPERT_COUNT = ("n_routed_experts", "num_local_experts", "num_experts", "expert_count")
 _MLP_WIDTH = ("intermediate_size", "feed_forward_length")
 EXPERT_WIDTH = ("moe_intermediate_size", "expert_feed_forward_length", *_MLP_WIDTH)
 _TOP_K = ("num_experts_per_tok", "expert_used_count")
 _KV_HEADS = ("num_key_value_heads", "attention.head_count_kv")
+_DRAFT_LAYERS = ("nextn_predict_layers", "num_nextn_predict_layers", "num_mtp_layers")
 _GGUF_SOFTMAX = 1
 
 
+def layer_count(config: Fields) -> int:
+    """GGUF also counts the layers that draft further tokens."""
+    count = config.integer(_LAYER_COUNT)
+    if "num_hidden_layers" not in config:
+        count -= config.integer("nextn_predict_layers", 0, least=0)
+    if count < 1:
+        raise config.error("nextn_predict_layers", "leaves no layer for the model itself")
+    return count
+
+
+def text_part(checkpoint: Checkpoint, *others: str) -> Checkpoint:
+    """The language model of a checkpoint whose other tensors begin with those names."""
+    tensors = {
+        (short := name.replace("language_model.", "", 1)): replace(tensor, name=short)
+        for name, tensor in checkpoint.tensors.items()
+        if not name.startswith(others)
+    }
+    config = checkpoint.config.section("text_config").with_defaults(checkpoint.config.values)
+    return replace(checkpoint, config=config, tensors=tensors)
+
+
 class Parts:
+    rotates_in_part = False
+    unbiased: tuple[str, ...] = ()  # the roles to which `attention_bias` does not apply
+
     def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, object]) -> None:
         """`defaults` are what transformers assumes where the family's config.json is silent."""
         self.checkpoint, self.is_gguf = checkpoint, checkpoint.is_gguf
@@ -35,20 +61,24 @@ class Parts:
             config = config.with_defaults({"rms_norm_eps": 1e-6, **defaults})
         self.config = config
         self.tensors = Tensors(checkpoint)
-        self.layers = range(config.integer(LAYER_COUNT))
+        self.layers = range(layer_count(config))
         self.hidden = config.integer(("hidden_size", "embedding_length"))
         self._eps = config.number(("rms_norm_eps", "attention.layer_norm_rms_epsilon"))
         self.heads = config.integer(("num_attention_heads", "attention.head_count"))
         config.require(("hidden_act", "hidden_activation"), "silu", "swish")
         config.require(("is_causal", "attention.causal"), True)
         config.require("mlp_bias", False)
+        # Layers past the last draft further tokens, and take no part in predicting the next.
+        first = self.layers.stop
+        for layer in range(first, first + min(config.integer(_DRAFT_LAYERS, 0, least=0), 16)):
+            self.tensors.ignore(f"model.layers.{layer}.", f"blk.{layer}.")
 
     @property
     def rotated_size(self) -> int:
-        return self._head_size
+        return rotated_part(self.config, self.head_size) if self.rotates_in_part else self.head_size
 
     @cached_property
-    def _head_size(self) -> int:
+    def head_size(self) -> int:
         size = self.config.integer(("head_dim", "attention.key_length"), self.hidden // self.heads)
         if size % 16 or not 0 < size <= 256:
             raise EngineError(
@@ -58,7 +88,7 @@ class Parts:
         return size
 
     @cached_property
-    def _kv_heads(self) -> int:
+    def kv_heads(self) -> int:
         count = self.config.integer(_KV_HEADS, self.heads)
         if self.heads % count:
             raise self.config.error(_KV_HEADS, f"should divide the {self.heads} query heads")
@@ -72,9 +102,10 @@ class Parts:
         head_norms: bool = False,
         scale: float | None = None,
         residual: float = 1.0,
+        inputs: Sequence[Linear] = (),
     ) -> Attention:
-        size = self._head_size
-        query, key, value = self._attention_inputs(layer)
+        size = self.head_size
+        query, key, value = inputs or self._attention_inputs(layer)
         return Attention(
             norm=self.norm("attn_norm", layer, self.hidden),
             query=query,
@@ -100,6 +131,17 @@ class Parts:
             down=self.tensors.take(f"ffn_down{suffix}.weight", layer, (self.hidden, width)),
             residual_scale=residual,
         )
+
+    def is_sparse(self, layer: int) -> bool:
+        """By Qwen's settings."""
+        config = self.config
+        if not config.integer(EXPERT_COUNT, 0, least=0):
+            return False
+        if self.is_gguf:  # which has no such settings
+            return not self.tensors.has("ffn_down.weight", layer)
+        dense_layers: list[int] = config.list_of(int, "mlp_only_layers", [])
+        step = config.integer("decoder_sparse_step", 1)
+        return layer not in dense_layers and (layer + 1) % step == 0
 
     def mixture(self, layer: int, *, normalise: bool, residual: float = 1.0) -> MixtureOfExperts:
         """Experts chosen by plain softmax."""
@@ -132,7 +174,7 @@ class Parts:
             output = tensors.as_head(embedding)
         else:
             output = tensors.take("output.weight", None, embedding.shape)
-        rotary, positions = read_rotary(config, tensors, self.rotated_size)
+        rotary, positions = read_rotary(config, tensors, self.rotated_size, self.rotates_in_part)
         decoder = Decoder(
             embedding=embedding,
             rotary=rotary,
@@ -151,7 +193,7 @@ class Parts:
         return self.config.integer(("sliding_window", "attention.sliding_window"), 0, least=0)
 
     def _attention_inputs(self, layer: int) -> list[Linear]:
-        queries, keys = self.heads * self._head_size, self._kv_heads * self._head_size
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         if self.tensors.has("attn_qkv.weight", layer):
             fused = self._linear("attn_qkv", layer, queries + 2 * keys, self.hidden)
             cuts = ((0, queries), (queries, queries + keys), (queries + keys, queries + 2 * keys))
@@ -167,9 +209,12 @@ class Parts:
         if self.is_gguf:
             biased = needs_bias or self.tensors.has(f"{role}.bias", layer)
         else:
-            biased = self.config.flag("attention_bias", False)
+            biased = self.config.flag("attention_bias", False) and role not in self.unbiased
         bias = self.tensors.take(f"{role}.bias", layer, (outputs,)) if biased else None
         return Linear(weight, bias)
 
     def norm(self, role: str, layer: int | None, size: int) -> Norm:
+        # Some families' GGUF files have it under transformers' name.
+        if role == "ffn_norm" and self.tensors.has("post_attention_norm.weight", layer):
+            role = "post_attention_norm"
         return Norm(self.tensors.take(f"{role}.weight", layer, (size,)), self._eps)

@@ -40,8 +40,13 @@ _LEAST_PIXELS, _MOST_PIXELS = 1 << 16, 1 << 24
 _FRAMES = 2
 
 
-def read_tower(checkpoint: Checkpoint, text: Fields, decoder: Decoder) -> Vision | None:
-    """None if the checkpoint has no tower. `text` holds the language model's settings."""
+def read_tower(
+    checkpoint: Checkpoint, text: Fields, decoder: Decoder, shares: tuple[int, ...] = (24, 20, 20)
+) -> Vision | None:
+    """None if the checkpoint has no tower. `text` holds the language model's settings.
+
+    `shares` are the rotated pairs of each axis, where those settings are silent.
+    """
     if checkpoint.projector:
         source, tensors = checkpoint.projector, checkpoint.projector.tensors
         config = source.config
@@ -56,7 +61,7 @@ def read_tower(checkpoint: Checkpoint, text: Fields, decoder: Decoder) -> Vision
     if not (tensors and checkpoint.reads_images):
         return None
     tower = _Tower(source, config, tensors, decoder.hidden_size)
-    vision = tower.read(_preprocessing(checkpoint, config), _axes(text, decoder))
+    vision = tower.read(_preprocessing(checkpoint, config), _axes(text, decoder, shares))
     if vision.levels > len(decoder.blocks):
         raise EngineError(
             f"{source.path}: the vision tower feeds {vision.levels - 1} blocks, but the model has "
@@ -185,11 +190,11 @@ def _channels(config: Fields, name: str) -> tuple[float, ...]:
     return tuple(each.number(name, positive=name == "image_std") for each in channels)
 
 
-def _axes(text: Fields, decoder: Decoder) -> tuple[int, ...]:
+def _axes(text: Fields, decoder: Decoder, usual: tuple[int, ...]) -> tuple[int, ...]:
     """Pairs follow time, row and column in turns, until the last two have had their shares."""
     rope = (text, text.section("rope_scaling"), text.section("rope_parameters"))
     config = next((each for each in rope if _SECTIONS in each), text)
-    shares = config.list_of(int, _SECTIONS, [24, 20, 20])
+    shares = config.list_of(int, _SECTIONS, list(usual))
     if len(shares) < 3:
         raise config.error(_SECTIONS, "should have a number for each of three axes")
     pairs = range(len(decoder.rotary.frequencies))

@@ -5,18 +5,31 @@ from collections.abc import Callable
 from engine.checkpoint import Checkpoint
 from engine.errors import EngineError
 from engine.layers.decoder import Decoder
-from engine.models import deepseek, granite, llama, qwen3, qwen3_vl
+from engine.models import (
+    deepseek,
+    glm4_moe,
+    granite,
+    llama,
+    minimax_m2,
+    qwen3,
+    qwen3_next,
+    qwen3_vl,
+)
 
 # By config.json's model_type or GGUF's general.architecture.
 FAMILIES: dict[str, Callable[[Checkpoint], Decoder]] = {
     "deepseek2": deepseek.build,
     "deepseek_v2": deepseek.build,
     "deepseek_v3": deepseek.build,
+    "glm4_moe": glm4_moe.build,
+    "glm4moe": glm4_moe.build,
     "granite": granite.build,
     "granitemoe": granite.build,
     "kimi_k2": deepseek.build,
     "kimi_k25": deepseek.build_language_model,
     "llama": llama.build,
+    "minimax_m2": minimax_m2.build,
+    "minimax-m2": minimax_m2.build,
     "mistral": llama.build,
     "mixtral": llama.build,
     "qwen3": qwen3.build,
@@ -26,6 +39,14 @@ FAMILIES: dict[str, Callable[[Checkpoint], Decoder]] = {
     "qwen3moe": qwen3.build,
     "qwen3vl": qwen3_vl.build,
     "qwen3vlmoe": qwen3_vl.build,
+    "qwen3_next": qwen3_next.build,
+    "qwen3next": qwen3_next.build,
+    "qwen3_5": qwen3_next.build_with_tower,
+    "qwen3_5_text": qwen3_next.build_with_tower,
+    "qwen3_5_moe": qwen3_next.build_with_tower,
+    "qwen3_5_moe_text": qwen3_next.build_with_tower,
+    "qwen35": qwen3_next.build_with_tower,
+    "qwen35moe": qwen3_next.build_with_tower,
 }
 
 

@@ -16,11 +16,17 @@ _FACTOR = ("factor", "rope.scaling.factor", "rope.scale_linear")
 _ORIGINAL = ("original_max_position_embeddings", "rope.scaling.original_context_length")
 
 
-def read_rotary(config: Fields, tensors: Tensors, head_size: int) -> tuple[Rotary, int]:
-    """Return the rotation, and how many positions it is meant for."""
+def read_rotary(
+    config: Fields, tensors: Tensors, head_size: int, partial: bool = False
+) -> tuple[Rotary, int]:
+    """Return the rotation, and how many positions it is meant for.
+
+    If `partial`, the size is that of a head's rotated part.
+    """
     positions = config.integer(("max_position_embeddings", "context_length"))
     rope = _settings(config)
-    rope.require("partial_rotary_factor", 1.0)
+    if not partial:
+        rope.require("partial_rotary_factor", 1.0)
     rope.require("rope.dimension_count", head_size)
     if "full_attention" in rope:
         raise rope.error("full_attention", "(rotation by kind of layer) is not supported")
@@ -48,6 +54,16 @@ def read_rotary(config: Fields, tensors: Tensors, head_size: int) -> tuple[Rotar
     if tensors.has("rope_freqs.weight"):  # how GGUF holds Llama 3's scaling
         frequencies /= _read_divisors(tensors.take("rope_freqs.weight", None, (head_size // 2,)))
     return Rotary(tuple(frequencies.tolist()), magnitude), positions
+
+
+def rotated_part(config: Fields, head_size: int) -> int:
+    """How many of a head's first columns are rotated."""
+    rope, share, count = _settings(config), "partial_rotary_factor", "rope.dimension_count"
+    keys = (share,) if share in rope else ("rotary_dim", count)
+    size = int(head_size * rope.number(share)) if share in rope else rope.integer(keys, head_size)
+    if size % 2 or not 0 < size <= head_size:
+        raise rope.error(keys, f"should rotate whole pairs of a head's {head_size} columns")
+    return size
 
 
 def score_growth(config: Fields) -> float:

@@ -17,7 +17,13 @@ INPUT_MULTIPLE = 32
 _DERIVED = ".rotary_emb.inv_freq"
 # --quantize spares routers, where a small error changes the choice of experts, and the embedding,
 # of which a token reads one row.
-_NEVER_QUANTISED = ("ffn_gate_inp.weight", "token_embd.weight")
+_NEVER_QUANTISED: tuple[str, ...] = ("ffn_gate_inp.weight", "token_embd.weight")
+# So it does the gates and the decay of recurrent layers, which have a row or two for each head.
+_NEVER_QUANTISED += tuple(
+    f"{role}.weight"
+    for role in ("ffn_gate_inp_shexp", "ssm_alpha", "ssm_beta", "ssm_ba", "ssm_beta_alpha")
+)
+_NO_PRODUCT = "ssm_conv1d.weight"
 # Four bits in the head cost much accuracy, and save little of a large model.
 _HEAD_FORMAT = FORMATS["Q8_0"]
 
@@ -62,7 +68,7 @@ class Tensors:
                 f"but the configuration calls for {_shape_text(shape)}. "
                 "Check that the weights and the configuration come from the same model."
             )
-        if len(shape) > 1 and tensor.shape[-1] % INPUT_MULTIPLE:
+        if len(shape) > 1 and role != _NO_PRODUCT and tensor.shape[-1] % INPUT_MULTIPLE:
             raise EngineError(
                 f"{tensor.path}: tensor {tensor.name} has rows of {tensor.shape[-1]} weights, "
                 f"and the kernels need a multiple of {INPUT_MULTIPLE}. Use another model."
@@ -72,6 +78,12 @@ class Tensors:
         if len(shape) == 1 or role in _NEVER_QUANTISED:
             return tensor
         return _quantised(tensor, self._checkpoint.quantize)
+
+    def take_row(self, role: str, layer: int, columns: int) -> StoredTensor:
+        """A matrix of one row, which GGUF may hold as a vector."""
+        found = self._find(self._names(role, layer))
+        shape = (columns,) if found and len(found.shape) == 1 else (1, columns)
+        return self.take(role, layer, shape).as_matrix()
 
     def as_head(self, matrix: StoredTensor) -> StoredTensor:
         """The matrix that gives the logits, which may be the embedding."""

@@ -64,7 +64,8 @@ def _group_seconds(layout: Layout, group: range, ram_speed: float) -> float:
 
 def _attention(block: Block) -> float:
     layer = block.attention
-    return loaded_bytes(layer.dense_tensors()) + TYPICAL_CONTEXT * layer.kv_bytes_per_token
+    kept = TYPICAL_CONTEXT * layer.kv_bytes_per_token + 2 * layer.state_bytes
+    return loaded_bytes(layer.dense_tensors()) + kept
 
 
 def _dense(block: Block) -> float:

@@ -27,6 +27,8 @@ from engine.placement.threads import divide_threads, plan_threads
 USUAL_CONTEXTS = (32768, 16384, 8192, 4096)
 # These are tried only where the alternative is not to run at all.
 LAST_RESORT_CONTEXTS = (2048, 1024, 512)
+# For the recurrent state of running sequences, unless the user says how many may run.
+STATE_BYTES = 640 << 20
 # Where not all experts fit, an automatic context may take this share of their room.
 KV_SHARE = 1 / 4
 STEP_TOKENS = 512
@@ -98,7 +100,7 @@ class Fitting:
         longest = min(context, request.context or self.decoder.max_context)
         threads = plan_threads(self.machine.cpu, request.threads, request.thread_pools)
         plan = Plan(longest, threads, kv_tokens=context if context > longest else 0)
-        running = request.max_running or plan.step_sequences
+        running = request.max_running or _default_running(self.decoder, plan)
         return replace(
             plan,
             step_tokens=min(
@@ -217,3 +219,9 @@ class Fitting:
                 f"close other programs, or {raise_commit_limit(self.machine)}",
             )
         return None
+
+
+def _default_running(decoder: Decoder, plan: Plan) -> int:
+    """Recurrent state takes its memory whether or not a sequence uses it."""
+    fitting = STATE_BYTES // (2 * decoder.state_bytes or 1)
+    return min(max(fitting, 2), plan.step_sequences)

@@ -90,14 +90,15 @@ def worker_footprint(part: Decoder, on_cpu: Sequence[Block], plan: Plan) -> Foot
 def _worker_memory(part: Decoder, on_cpu: Sequence[Block], plan: Plan) -> int:
     # The CPU keeps as float32 what a GPU keeps as float16.
     computing = 2 * sum(working_memory(part, on_cpu, plan)) if on_cpu else 0
-    return computing + (pinned_for_steps(part, plan) if plan.gpu else 0)
+    return computing + (pinned_for_steps(part, plan) if plan.gpu else part.state_bytes)
 
 
 def pinned_for_steps(part: Decoder, plan: Plan) -> int:
     """A GPU rank's inputs and results, and its rings for weights and KV on their way."""
     floats = 2 * plan.step_tokens * part.hidden_size + plan.step_outputs * part.vocabulary_size
     floats += plan.step_tokens * part.hidden_size * (part.vision.levels if part.vision else 0)
-    return 4 * floats + STAGING_BYTES + (CPU_ROW_BYTES if plan.gpu and plan.gpu.caches else 0)
+    rings = STAGING_BYTES + (CPU_ROW_BYTES if plan.gpu and plan.gpu.caches else 0)
+    return 4 * floats + part.state_bytes + rings
 
 
 def shared_bytes(decoder: Decoder, team: Team, parts: Iterable[Decoder]) -> int:
@@ -109,7 +110,7 @@ def shared_bytes(decoder: Decoder, team: Team, parts: Iterable[Decoder]) -> int:
     copies = 1 + (2 * team.ranks if team.shares else 0)
     floats = copies * plan.step_tokens * decoder.hidden_size
     floats += plan.step_outputs * decoder.vocabulary_size
-    pages = sum(kv_bytes(part.blocks, plan) for part in parts) // plan.kv_pages
+    pages = sum(_page_bytes(part.blocks) + part.state_bytes for part in parts)
     return 4 * floats + 8 * plan.step_sequences * plan.kv_pages + pages + MIB
 
 
@@ -138,8 +139,14 @@ def loaded_bytes(tensors: Iterable[StoredTensor]) -> int:
     return sum(4 * each.shape[0] if len(each.shape) == 1 else each.nbytes for each in tensors)
 
 
-def kv_bytes(blocks: Iterable[Block], plan: Plan) -> int:
-    return plan.kv_pages * PAGE_TOKENS * sum(block.attention.kv_bytes_per_token for block in blocks)
+def kv_bytes(blocks: Sequence[Block], plan: Plan) -> int:
+    """With the slots of recurrent state."""
+    state = sum(block.attention.state_bytes for block in blocks)
+    return plan.kv_pages * _page_bytes(blocks) + plan.state_slots * state
+
+
+def _page_bytes(blocks: Iterable[Block]) -> int:
+    return PAGE_TOKENS * sum(block.attention.kv_bytes_per_token for block in blocks)
 
 
 def _tensors(blocks: Iterable[Block]) -> list[StoredTensor]:

@@ -64,6 +64,11 @@ class Plan:
         return pages_for(self.all_tokens)
 
     @property
+    def state_slots(self) -> int:
+        """Of recurrent state: each sequence reads one and writes another, and one is spare."""
+        return 2 * self.step_sequences + 1
+
+    @property
     def environment(self) -> dict[str, str]:
         """Variables that the worker sets before its first use of CUDA."""
         return only_card(self.gpu.uuid) if self.gpu and self.gpu.uuid else {}

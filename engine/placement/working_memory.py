@@ -11,11 +11,12 @@ from engine.kernels.gpu.workspace import ALIGNMENT, Array
 from engine.kernels.ops import SMALL_STEP
 from engine.layers.attention import Attention
 from engine.layers.decoder import Block, Decoder
+from engine.layers.delta_net import DeltaNet
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
 from engine.layers.latent_attention import LatentAttention
 from engine.placement.plan import Plan
 
-Layer = Attention | LatentAttention | GatedMlp | MixtureOfExperts
+Layer = Attention | LatentAttention | DeltaNet | GatedMlp | MixtureOfExperts
 
 # Bytes for a value in a large step, and in a small one.
 _FLOAT, _HALF, _NARROW, _OPERAND = (4, 4), (2, 2), (2, 4), (2, 5.125)
@@ -77,6 +78,14 @@ def _buffers(layer: Layer, hidden: int) -> Iterator[_Buffer]:
         yield _Buffer("qkv", attended + 2 * layer.kv_heads * layer.head_size, _NARROW)
         yield _Buffer("queries", attended, _HALF)
         yield _Buffer("attended", attended, _OPERAND)
+        if layer.gate:
+            yield _Buffer("gates", attended, _NARROW)
+    elif isinstance(layer, DeltaNet):
+        attended = layer.heads * layer.head_size
+        yield _Buffer("projected", layer.projected_size, _NARROW)
+        yield _Buffer("mixed", layer.projected_size - attended, _NARROW)
+        yield _Buffer("reads", attended, _NARROW)
+        yield _Buffer("attended", attended, _OPERAND)
     elif isinstance(layer, LatentAttention):
         narrow = layer.bottleneck_size
         yield _Buffer("latents", narrow + layer.latent_size + layer.rotated_size, _NARROW)
@@ -85,6 +94,8 @@ def _buffers(layer: Layer, hidden: int) -> Iterator[_Buffer]:
         yield _Buffer("attended", layer.heads * layer.value_size, _OPERAND)
     elif isinstance(layer, GatedMlp):
         yield _Buffer("inner", layer.width, _OPERAND)
+        if layer.output_gate:
+            yield _Buffer("gates", 1, _FLOAT)
     else:
         yield from _routing(layer)
         yield _Buffer("foreseen", layer.experts.count + 2 * layer.top_k, _FLOAT)

@@ -1,6 +1,7 @@
 """Makes the prefix cache that the user's limits and this machine allow."""
 
 from collections.abc import Callable
+from typing import cast
 
 from engine.layers.decoder import Decoder
 from engine.placement.footprint import all_expert_bytes, kv_bytes, loaded_bytes
@@ -11,7 +12,8 @@ from engine.runtime.cache_limits import CacheLimits
 from engine.runtime.disk_cache import DiskCache, open_folder
 from engine.runtime.fingerprint import fingerprint, joined
 from engine.runtime.prefix_cache import PrefixCache
-from engine.runtime.step import StepRunner
+from engine.runtime.recurrent_cache import RecurrentCache
+from engine.runtime.step import RecurrentRunner, StepRunner
 
 # By default it takes this share of the RAM that the model leaves, up to this size. Where the
 # weights seem to leave none, they may be in VRAM or paged from disk, so it still takes a little.
@@ -35,6 +37,8 @@ def prepare_cache(
         disk = (
             DiskCache(folder, joined(own, elsewhere()), runner.page_bytes, size) if folder else None
         )
+        if decoder.state_bytes:
+            return RecurrentCache(cast(RecurrentRunner, runner), team.plans[0], ram, disk)
         return PrefixCache(runner, team.plans[0].kv_pages, ram, disk)
 
     return make

@@ -94,6 +94,19 @@ class DiskCache:
         found = self._read(best, parent, tokens) if best and lengths[best] > beyond else None
         return found if found and found[0] > beyond else None
 
+    def find_whole(
+        self, parent: Node, tokens: bytes, beyond: int, size: int
+    ) -> tuple[bytes, np.ndarray] | None:
+        """The longest start of `tokens`, above `beyond` bytes, with a file of `size` bytes."""
+        if names := {Path(f.path).stem for f in _files_in(str(self._folder / parent.digest.hex()))}:
+            for stop in range(len(tokens), beyond, -TOKEN_BYTES):
+                own = digest_after(parent.digest, start := tokens[:stop])
+                path = self._path(parent.digest, own)
+                found = self._read(path, parent, start, size) if own.hex() in names else None
+                if found and found[0] * TOKEN_BYTES == stop:
+                    return start, found[1]
+        return None
+
     def write(self, node: Node, contents: np.ndarray) -> None:
         node.saved = True
         self._jobs.put(partial(self._write, node, contents))
@@ -118,8 +131,10 @@ class DiskCache:
         assert node.parent
         return self._path(node.parent.digest, node.digest)
 
-    def _read(self, path: Path, parent: Node, wanted: bytes) -> tuple[int, np.ndarray] | None:
-        contents = np.empty(self._page_bytes, np.uint8)
+    def _read(
+        self, path: Path, parent: Node, wanted: bytes, size: int = 0
+    ) -> tuple[int, np.ndarray] | None:
+        contents = np.empty(size or self._page_bytes, np.uint8)
         try:
             with path.open("rb") as file:
                 header, count = file.read(_HEADER.size), file.readinto(contents.data)

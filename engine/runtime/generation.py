@@ -39,6 +39,7 @@ class Generation:
         # The first position whose logits are still wanted.
         self.next_output = len(self.tokens) - 1 if request.prompt_logprobs is None else 0
         self.turn = 0  # those that had a share in a step more lately have a higher one
+        self.most_reused = context
         self._context = context
         self.sampler = Sampler(request.sampling, request.prompt)
         self._added = time.perf_counter()
@@ -50,7 +51,7 @@ class Generation:
     @property
     def reusable(self) -> int:
         """How many of its first tokens may come from the cache."""
-        return self.next_output if self.request.reuse_prefix else 0
+        return min(self.next_output, self.most_reused) if self.request.reuse_prefix else 0
 
     @property
     def room(self) -> int:

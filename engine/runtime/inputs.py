@@ -11,6 +11,7 @@ from engine.placement.plan import Plan
 from engine.runtime.image_inputs import image_rows
 from engine.runtime.images import positions
 from engine.runtime.rotations import Rotations
+from engine.runtime.state_passes import StatePasses
 from engine.runtime.step import Span
 
 
@@ -62,6 +63,7 @@ class StepInputs:
         self._tables = ops.host_array((size,), "int32")
         self._uploaded_tables = ops.allocate((size,), "int32")
         self._index, self._sequence, self._output_rows, self._page_table = self._split(self._tables)
+        self._passes = StatePasses(ops, plan) if decoder.state_bytes else None
 
     def describe(self, spans: Sequence[Span], shape: StepShape) -> None:
         outputs: list[int] = []
@@ -74,6 +76,8 @@ class StepInputs:
             self._page_table[number, : len(span.pages)] = span.pages
             outputs += rows[len(rows) - span.outputs :]
         self._output_rows[: shape.outputs] = outputs
+        if self._passes:
+            self._passes.describe(spans, shape.rows)
 
     def advance(self, sequences: int) -> None:
         """After a step with one token of each, describe the step for their next ones."""
@@ -81,6 +85,8 @@ class StepInputs:
             self._index[row] = index + 1
             position = index + 1 - self._lags[row]
             self._rotation[row] = self._rotations.between(position, position + 1)
+        if self._passes:
+            self._passes.advance(sequences)
 
     def embed_image(self, shape: StepShape, rows: slice, features: np.ndarray) -> None:
         """In place of those tokens' own embeddings."""
@@ -97,7 +103,8 @@ class StepInputs:
         ops.upload(self._tables[:used], self._uploaded_tables[:used])
         index, sequence, _, page_table = self._split(self._uploaded_tables)
         tables = index[:tokens], sequence[:tokens], page_table
-        return hidden, Batch(*tables, rotation, shape.rows, shape.lengths)
+        passes = self._passes.upload(tokens) if self._passes else None
+        return hidden, Batch(*tables, rotation, shape.rows, shape.lengths, passes)
 
     def output_rows(self, shape: StepShape) -> Buffer:
         return self._split(self._uploaded_tables)[2][: shape.outputs]

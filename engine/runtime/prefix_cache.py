@@ -10,7 +10,7 @@ from engine.kernels.ops import PAGE_TOKENS, pages_for
 from engine.runtime.disk_cache import DiskCache
 from engine.runtime.pages import PageAllocator
 from engine.runtime.prefix_tree import FULL_PAGE, TOKEN_BYTES, Node, pack
-from engine.runtime.step import StepRunner
+from engine.runtime.step import StateSlots, StepRunner
 
 # A node counts as older than its parent, so that the disk loses conversations from their ends.
 _OLDER_NS = 1000
@@ -28,6 +28,8 @@ class Lease:
     wanted: bytes | None
     pages: list[int] = field(default_factory=list)
     length: int = 0  # tokens whose KV is in the pages
+    # Its KV fell short of the recurrent state that it was to resume at. It can only be released.
+    is_stranded: bool = False
 
     @property
     def owed(self) -> int:
@@ -125,6 +127,10 @@ class PrefixCache:
         """Hand over promised pages, enough for `tokens`."""
         while len(lease.pages) < pages_for(tokens):
             lease.pages.append(self._take_page())
+
+    def next_span(self, lease: Lease, stop: int, prompt: int) -> tuple[int, StateSlots | None]:
+        """Where the next span ends, at `stop` or earlier, and its slots. `advance` follows."""
+        return stop, None
 
     def advance(self, lease: Lease, tokens: list[int], length: int) -> None:
         """Its pages now hold the first `length` of `tokens`."""

@@ -28,6 +28,7 @@ _SPIN_SECONDS = 0.002
 class PageMove(NamedTuple):
     page: int
     outward: bool  # from the ranks' KV to the relay
+    of_state: bool = False  # then `page` is a slot of recurrent state
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class TeamMemory:
 
 def _plain(span: Span) -> tuple[object, ...]:
     pages = list(map(int, span.pages))
-    return len(span.tokens), span.start, pages, span.outputs, span.lag, span.grids
+    return len(span.tokens), span.start, pages, span.outputs, span.slots, span.lag, span.grids
 
 
 def _step_floats(decoder: Decoder, team: Team) -> int:
@@ -54,16 +55,17 @@ def _step_floats(decoder: Decoder, team: Team) -> int:
 
 
 def _sizes(decoder: Decoder, team: Team) -> list[int]:
-    """Of the counters, orders, hidden states with features, logits, and parts of a KV page."""
+    """Of the counters, orders, hidden states with features, logits, and parts of page and slot."""
     plan = team.plans[0]
-    numbers = plan.step_sequences * (plan.kv_pages + 16)
+    numbers = plan.step_sequences * (plan.kv_pages + 24)
     if decoder.vision:  # each token may be an image
         numbers += 4 * plan.step_tokens + 16
     states = (1 + relayed_levels(decoder, team)) * _step_floats(decoder, team)
     logits = plan.step_outputs * decoder.vocabulary_size
-    parts = (team.part(decoder, rank).blocks for rank in range(team.ranks))
-    page = (PAGE_TOKENS * sum(b.attention.kv_bytes_per_token for b in part) for part in parts)
-    return [team.ranks * _LINE, 8 * numbers, 4 * states, 4 * logits, *page]
+    parts = [team.part(decoder, rank) for rank in range(team.ranks)]
+    moved = [PAGE_TOKENS * sum(b.attention.kv_bytes_per_token for b in p.blocks) for p in parts]
+    moved += (part.state_bytes for part in parts)
+    return [team.ranks * _LINE, 8 * numbers, 4 * states, 4 * logits, *moved]
 
 
 class Relay:
@@ -73,7 +75,8 @@ class Relay:
         self._memory, self._rank, self._ranks = memory.relay, rank, team.ranks
         edges = np.cumsum(_sizes(decoder, team))
         _, self._order, hidden, logits, *parts, _ = np.split(memory.relay.view(), edges)
-        self.page, self.own_page = memory.relay.view()[edges[3] : edges[-1]], parts[rank]
+        _, self.page, self.state, _ = np.split(memory.relay.view(), edges[3 :: team.ranks])
+        self._own_parts = parts[rank :: team.ranks]
         states = hidden.view(np.float32).reshape(-1, team.plans[0].step_tokens, decoder.hidden_size)
         self.hidden, self.deep_features = states[0], states[1:]
         self.logits = logits.view(np.float32).reshape(team.plans[0].step_outputs, -1)
@@ -82,6 +85,10 @@ class Relay:
             floats = _step_floats(decoder, team)
             self.exchange = Exchange.attach(memory.exchange, rank, team.ranks, floats)
         self._step = 0
+
+    def own_part(self, move: PageMove) -> np.ndarray:
+        """Of `page` or of `state`."""
+        return self._own_parts[move.of_state]
 
     def begin_step(self) -> None:
         self._step += 1

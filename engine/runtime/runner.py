@@ -77,8 +77,10 @@ class ModelRunner:
         self._deep = DeepFeatures(plan.step_tokens, decoder.hidden_size)
         self._load(part, on_progress or (lambda _: None))
         self._stages = [stage for stage in (self._leading, self._main) if stage]
-        own_bytes = sum(len(stage.staged) for stage in self._stages)
+        own_bytes = sum(len(stage.kv.staged) for stage in self._stages)
         self.page_bytes = len(self._relay.page) if self._relay else own_bytes
+        own_bytes = sum(len(stage.states.staged) for stage in self._stages)
+        self.state_bytes = len(self._relay.state) if self._relay else own_bytes
         self.kv_extent = plan.kv_pages
         self.lends_pages = any(each.gpu and each.gpu.borrows_slots for each in team.plans)
         if plan.gpu and rank == 0:
@@ -111,20 +113,17 @@ class ModelRunner:
         return self._encoder.features(image.digest, image.pixels)
 
     def read_page(self, page: int) -> np.ndarray:
-        relay, move = self._relay, PageMove(page, outward=True)
-        contents = np.empty(self.page_bytes, np.uint8)
-        with self._leading_team(move):
-            self._move(move, relay.own_page if relay else contents)
-        if relay:
-            contents[:] = relay.page
-        return contents
+        return self._lead_move(PageMove(page, outward=True), np.empty(self.page_bytes, np.uint8))
 
     def write_page(self, page: int, contents: np.ndarray) -> None:
-        relay, move = self._relay, PageMove(page, outward=False)
-        if relay:
-            relay.page[:] = contents
-        with self._leading_team(move):
-            self._move(move, relay.own_page if relay else contents)
+        self._lead_move(PageMove(page, outward=False), contents)
+
+    def read_state(self, slot: int) -> np.ndarray:
+        move = PageMove(slot, outward=True, of_state=True)
+        return self._lead_move(move, np.empty(self.state_bytes, np.uint8))
+
+    def write_state(self, slot: int, contents: np.ndarray) -> None:
+        self._lead_move(PageMove(slot, outward=False, of_state=True), contents)
 
     def expert_counts(self) -> ExpertCounts | None:
         return self._main.ops.expert_counts()
@@ -139,7 +138,7 @@ class ModelRunner:
             self.kv_extent, work = relay.read_order()
             self._claim_kv()
             if isinstance(work, PageMove):
-                self._move(work, relay.own_page)
+                self._move(work, relay.own_part(work))
             else:
                 shape = StepShape.of(work, self._plan)
                 first = self._leading or self._main
@@ -172,17 +171,29 @@ class ModelRunner:
         """Every rank comes here before it touches a page: only `kv_extent` of them are in use."""
         self._main.ops.claim_kv(self.kv_extent)
 
+    def _lead_move(self, move: PageMove, contents: np.ndarray) -> np.ndarray:
+        relay = self._relay
+        whole = (relay.state if move.of_state else relay.page) if relay else contents
+        if relay and not move.outward:
+            whole[:] = contents
+        with self._leading_team(move):
+            self._move(move, relay.own_part(move) if relay else contents)
+        if relay and move.outward:
+            contents[:] = whole
+        return contents
+
     def _move(self, move: PageMove, contents: np.ndarray) -> None:
         if self._relay:
             self._relay.announce(HANDED_ON)
         start = 0
         for stage in self._stages:
-            part = contents[start : start + len(stage.staged)]
+            rows = stage.states if move.of_state else stage.kv
+            part = contents[start : start + len(rows.staged)]
             if not move.outward:
-                stage.staged[:] = part
-            stage.copy_page(move.page, move.outward)
+                rows.staged[:] = part
+            rows.copy(move.page, move.outward)
             if move.outward:
-                part[:] = stage.staged
+                part[:] = rows.staged
             start += len(part)
 
     def _run(self, spans: Sequence[Span], shape: StepShape) -> None:
@@ -239,7 +250,9 @@ class ModelRunner:
         for index, (block, experts) in enumerate(zip(blocks, shares, strict=True)):
             stage = self._leading if index < first else self._main
             if stage:
-                stage.load(block, Allotment(plan.kv_pages, experts, keeps_residual))
+                stage.load(
+                    block, Allotment(plan.kv_pages, experts, keeps_residual, plan.state_slots)
+                )
                 if (level := earlier + index + 1) < levels:
                     stage.layers[-1] = self._deep.after(stage.layers[-1], stage.ops, level)
             on_progress((index + 1) / len(part.blocks))

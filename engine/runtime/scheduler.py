@@ -182,7 +182,11 @@ class Scheduler:
                 self.cache.restore(each.lease)
                 if each.lease.wanted is not None and self._clock() > deadline:
                     return
-            if each.cached is None:
+            if each.lease.is_stranded:
+                each.most_reused = each.lease.length
+                self._remove(each)
+                self._waiting.insert(0, each)
+            elif each.cached is None:
                 each.cached = cached = each.lease.length
                 self._events.append((each.key, Prefilled(cached, cached, [])))
                 self._totals += Totals(1, len(each.tokens), cached)
@@ -223,10 +227,12 @@ class Scheduler:
         spans = []
         self._keep_up()
         for each, tokens in shares.items():
-            start, stop = each.lease.length, each.lease.length + tokens
+            start = each.lease.length
+            stop, slots = self.cache.next_span(each.lease, start + tokens, len(each.request.prompt))
+            shares[each] = stop - start
             self.cache.provide(each.lease, stop)
             outputs = max(0, stop - each.next_output)
-            span = Span(each.tokens[start:stop], start, each.lease.pages, outputs)
+            span = Span(each.tokens[start:stop], start, each.lease.pages, outputs, slots)
             spans.append(self._with_images(span, each.images) if each.request.images else span)
         self._upkeep_seconds = min(self._upkeep_seconds, 0)
         return spans

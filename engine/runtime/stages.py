@@ -2,15 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
-from engine.kernels.ops import SMALL_STEP, Batch, Buffer, KvPages, Ops
+from engine.kernels.ops import SMALL_STEP, Batch, Buffer, Ops
 from engine.layers.base import Allotment, Apply
 from engine.layers.decoder import Block, Decoder
 from engine.placement.plan import Plan
 from engine.runtime.inputs import StepInputs, StepShape
+from engine.runtime.kept_rows import KeptRows
 
 
 class Stage(ABC):
@@ -20,37 +21,15 @@ class Stage(ABC):
         self.ops = ops
         self.inputs = inputs
         self.layers: list[Apply] = []
-        self.kv: list[KvPages] = []  # of each layer that has any, with a row for each page
+        self.kv, self.states = KeptRows(ops), KeptRows(ops)
         self._sharded = sharded
         self._recorded: dict[tuple[int, int], Callable[[], None]] = {}
 
     def load(self, block: Block, allotment: Allotment) -> None:
-        attend, kv = block.attention.load(self.ops, allotment)
+        attend, kv, states = block.attention.load(self.ops, allotment)
         self.layers += attend, block.feed_forward.load(self.ops, allotment)
-        if kv is not None:
-            self.kv.append(kv)
-
-    def copy_page(self, page: int, outward: bool) -> None:
-        """From a page to `staged`, or the other way."""
-
-        def copy() -> None:
-            start = 0
-            for kv in self.kv:
-                row = kv[page : page + 1]
-                staged = self.staged[start : start + row.nbytes]
-                if outward:
-                    self.ops.download(row, staged)
-                else:
-                    self.ops.upload(staged, row)
-                start += row.nbytes
-
-        self.ops.run(copy)
-
-    @cached_property
-    def staged(self) -> np.ndarray:
-        """Room for one page of every layer, once all are loaded."""
-        size = sum(kv[:1].nbytes for kv in self.kv)
-        return self.ops.host_array((size,), "uint8") if size else np.zeros(0, np.uint8)
+        self.kv.add(kv)
+        self.states.add(states)
 
     def run(self, shape: StepShape) -> None:
         if shape.tokens > SMALL_STEP or shape.images:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,17 +11,34 @@ from engine.runtime.images import Grid
 from engine.runtime.requests import PromptImage
 
 
+class StateSlots(NamedTuple):
+    """Where a span finds its recurrent state, unless it starts a sequence, and leaves it."""
+
+    source: int
+    target: int
+    # If the sequence passes this length inside the span, its state there is left in `spare` too.
+    kept: int = 0
+    spare: int = 0
+
+    @staticmethod
+    def in_turn(step: int) -> "StateSlots":
+        """For a sequence that runs alone."""
+        return StateSlots(step % 2, 1 - step % 2)
+
+
 @dataclass(frozen=True)
 class Span:
     """One sequence's share of a step.
 
     The step writes KV for all its tokens. To commit only some, start the next span earlier.
+    Recurrent state can only go back to what a slot still holds.
     """
 
     tokens: Sequence[int]
     start: int  # how many of the sequence's tokens its pages already hold
     pages: Sequence[int]  # enough for start + len(tokens)
     outputs: int  # logits are wanted for this many of the last tokens
+    slots: StateSlots | None = None  # a recurrent model needs them past a sequence's start
     lag: int = 0  # of its positions behind its indices, from earlier images
     # The images that it has tokens of, and on rank 0 their features. Those tokens' ids are unused.
     grids: Sequence[Grid] = ()
@@ -70,3 +87,14 @@ class StepRunner(Protocol):
 
     def expert_counts(self) -> ExpertCounts | None:
         """Rank 0's, or None where no cache holds experts."""
+
+
+class RecurrentRunner(StepRunner, Protocol):
+    """A slot stands for its rows in every recurrent layer, on every rank."""
+
+    state_bytes: int
+
+    def read_state(self, slot: int) -> np.ndarray:
+        """A new array of `state_bytes` bytes."""
+
+    def write_state(self, slot: int, contents: np.ndarray) -> None: ...

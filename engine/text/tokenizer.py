@@ -21,6 +21,9 @@ _END_SPELLINGS = (
     "<|eom_id|>",
     "<|eot_id|>",
     "<|im_end|>",
+    "<|observation|>",
+    "<|user|>",
+    "[e~[",
 )
 # Some vocabularies fail to mark their role tokens as special.
 _LOOKS_LIKE_CONTROL = re.compile("<[|\uff5c].+[|\uff5c]>")

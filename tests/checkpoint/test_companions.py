@@ -56,8 +56,9 @@ def test_the_original_configuration_agrees_with_its_gguf(tmp_path, family):
     assert (both.max_context, both.head.weight) == (alone.max_context, alone.head.weight)
     for mine, theirs in zip(both.blocks, alone.blocks, strict=True):
         assert (mine.dense_tensors(), mine.experts) == (theirs.dense_tensors(), theirs.experts)
-        assert mine.attention.scale == pytest.approx(theirs.attention.scale)
-        assert mine.attention.interleaved_rotation == theirs.attention.interleaved_rotation
+        if not mine.attention.state_bytes:
+            assert mine.attention.scale == pytest.approx(theirs.attention.scale)
+            assert mine.attention.interleaved_rotation == theirs.attention.interleaved_rotation
         assert not mine.experts or mine.feed_forward.gating == theirs.feed_forward.gating
 
 

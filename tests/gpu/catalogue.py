@@ -1,6 +1,6 @@
 """Every kernel's launches at real models' shapes, to compile and to time."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -13,6 +13,8 @@ from engine.kernels.gpu import (
     experts,
     latent_attention,
     peers,
+    recurrent,
+    rescaling,
     rounds,
     routers,
     routing,
@@ -27,6 +29,7 @@ from engine.kernels.ops import (
     NO_DEFERRAL,
     PAGE_TOKENS,
     Batch,
+    DeltaHeads,
     Gating,
     Heads,
     LatentHeads,
@@ -167,6 +170,20 @@ class Catalogue:
         return Work(
             started, min(pairs, w.experts) * 3 * each, 6 * pairs * w.hidden * w.expert_inner
         )
+
+    def delta_rule(self, tuning, w, tokens, size):
+        """At Qwen3-Next's shape, with the other ops of gated layers."""
+        channels, width, buffer = 64 * size, 32 * size, self.workspace.buffer
+        vectors = (self.allocate((n,), "float32") for n in (4 * channels, 32, 32, size))
+        heads = DeltaHeads(16, 32, size, False, *vectors, 1e-6)
+        states = self.allocate((2, 3 * channels + width * size), "float32")
+        passes = self._integers([[0, tokens, 0, 1, 0, 0]])
+        batch = replace(self._batch(tokens, tokens, 64), passes=passes)
+        x = buffer("projected", tokens, channels + width + 64, "narrow")
+        out, gates = self.workspace.operand("attended", tokens, width), buffer("y", tokens, 1)
+        started = recurrent.delta_rule(self.workspace, x, heads, states, batch, out)
+        started += rescaling.norm_parts(x, [heads.norm], 1e-6)
+        return Work([*started, rescaling.sigmoid_gate(gates, out)])
 
     def _batch(self, tokens, length, rotated):
         """`length` counts the step's own tokens."""

@@ -12,7 +12,7 @@ from engine.layers.deferral import defer_experts
 from engine.models import build_decoder
 from engine.placement.plan import GpuPlan, Plan, ThreadPlan
 from engine.runtime.runner import ModelRunner
-from engine.runtime.step import Span
+from engine.runtime.step import Span, StateSlots
 from tests.tiny_models import VOCABULARY_SIZE
 
 torch = pytest.importorskip("torch")
@@ -22,6 +22,7 @@ torch.set_num_threads(1)  # Tiny models lose time to more.
 # The prompt goes in two steps, and crosses a page of KV and the scalings' original context.
 STEPS = [50, 26, 3, 1, 1, 1, 1, 1]
 PAGES = [2, 0]
+PLAN = Plan(192, ThreadPlan(2), step_tokens=64, step_outputs=64)
 # Of the logits' standard deviation. KV is float16; the reference is float32 throughout.
 TOLERANCE = 0.01
 GPU_TOLERANCE = 0.03  # its large steps keep all activations as float16
@@ -60,7 +61,7 @@ def run_reference(folder, model=None, deferred=0):
 
     def watch(router, inputs):
         logits = (inputs[0].flatten(0, -2) @ router.weight.T).numpy()
-        bias = getattr(router, "e_score_correction_bias", None)
+        bias = inputs[1] if inputs[1:] else getattr(router, "e_score_correction_bias", None)
         gating = replace(mixture.gating, bias=None if bias is None else bias.numpy())
         for top_k in {mixture.top_k, mixture.top_k - deferred}:
             near_ties.extend(_near_ties(logits, top_k, gating))
@@ -93,7 +94,7 @@ def load_runner(path, placement="cpu", deferred=0):
         first = 1 if placement == "split" else 0
         blocks = enumerate(decoder.blocks)
         gpu = GpuPlan(0, first, tuple(3 if b.experts and i >= first else 0 for i, b in blocks))
-    return ModelRunner(decoder, Plan(192, ThreadPlan(2), gpu, step_tokens=64, step_outputs=64))
+    return ModelRunner(decoder, replace(PLAN, gpu=gpu))
 
 
 def assert_close(logits, wanted, tolerance=TOLERANCE):
@@ -103,8 +104,9 @@ def assert_close(logits, wanted, tolerance=TOLERANCE):
 def assert_matches(path, expected, placement="cpu", deferred=0):
     runner = load_runner(path, placement, deferred)
     (tokens, wanted), start = expected, 0
-    for count in STEPS:
-        logits = runner.step([Span(tokens[start : start + count], start, PAGES, count)])
+    for step, count in enumerate(STEPS):
+        slots = StateSlots.in_turn(step)
+        logits = runner.step([Span(tokens[start : start + count], start, PAGES, count, slots)])
         tolerance = TOLERANCE if placement == "cpu" else GPU_TOLERANCE
         assert_close(logits, wanted[start : start + count], tolerance)
         start += count

@@ -9,9 +9,15 @@ import sys
 if __name__ == "__main__":
     tree, *folders = sys.argv[1:]
     sys.path[:0] = [tree, f"{tree}/gguf-py"]
-    from conversion.deepseek import DeepseekV2Model
+    from conversion.base import TextModel
 
-    DeepseekV2Model.set_vocab = DeepseekV2Model._set_vocab_none
+    initialise = TextModel.__init__
+
+    def without_vocabulary(model, *arguments, **options):
+        initialise(model, *arguments, **options)
+        model.set_vocab = model._set_vocab_none
+
+    TextModel.__init__ = without_vocabulary
     for folder in folders:
         sys.argv[1:] = [folder, "--outtype=f32", f"--outfile={folder}.gguf"]
         runpy.run_path(f"{tree}/convert_hf_to_gguf.py", run_name="__main__")

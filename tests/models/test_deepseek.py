@@ -1,10 +1,6 @@
 """The layouts and settings in which DeepSeek and Kimi reach their users."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -95,17 +91,6 @@ def test_early_gguf_files_get_their_models_groups(tmp_path, model, expected, mon
     oracle.assert_matches(early, expected)
     stated = model.write_gguf(tmp_path / "m.gguf", metadata={"deepseek2.expert_group_count": 1})
     assert build(stated).blocks[1].feed_forward.gating.groups == 1
-
-
-@pytest.mark.skipif("LLAMA_CPP_SOURCE" not in os.environ, reason="needs llama.cpp's source tree")
-def test_files_from_llama_cpps_converter(tmp_path):
-    models = [tiny_model(family) for family in ("deepseek_v2", "deepseek_v3", "kimi_k2")]
-    models.append(tiny_model("deepseek_v2", q_lora_rank=None, topk_method="greedy", n_group=1))
-    folders = [model.write_safetensors(tmp_path / f"m{i}") for i, model in enumerate(models)]
-    script = Path(__file__).with_name("peer_converter.py")
-    subprocess.run([sys.executable, script, os.environ["LLAMA_CPP_SOURCE"], *folders], check=True)
-    for folder in folders:
-        oracle.assert_matches(folder.with_suffix(".gguf"), oracle.run_reference(folder))
 
 
 @pytest.mark.parametrize(

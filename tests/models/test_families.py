@@ -1,13 +1,26 @@
 """Every family, from both containers and on every device, against transformers."""
 
 import json
+import os
+import subprocess
+import sys
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from engine.checkpoint import open_checkpoint
+from engine.models import build_decoder
+from engine.placement.team import Team
+from engine.runtime.cache_limits import CacheLimits
+from engine.runtime.cache_setup import prepare_cache
+from engine.runtime.requests import Request, Sampled
+from engine.runtime.scheduler import Scheduler
+from tests.models import oracle
 from tests.models.oracle import PLACEMENTS, STEPS, assert_matches, load_reference, run_reference
-from tests.tiny_models import FAMILIES, tiny_model, write_safetensors_file
+from tests.runtime.harness import GREEDY
+from tests.tiny_models import FAMILIES, VOCABULARY_SIZE, tiny_model, write_safetensors_file
 
 _SHORT = {"factor": 4.0, "original_max_position_embeddings": 48}
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_SHORT}
@@ -25,6 +38,7 @@ CASES = {family: (family, {}) for family in FAMILIES} | {
         "deepseek_v3",
         {"rope_scaling": None, "v_head_dim": 64, "first_k_dense_replace": 0},
     ),
+    "glm-air": ("glm4_moe", {"use_qk_norm": False}),
     "linear": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
     "llama3": ("llama", {"rope_scaling": _LLAMA3}),
     "yarn": ("qwen3", {"rope_scaling": _YARN, "max_position_embeddings": 192}),
@@ -75,8 +89,58 @@ def test_prefill_and_cached_decoding(tmp_path, expected, case, container, placem
     assert_matches(path, expected(case), placement)
 
 
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_edited_turn_and_a_batch(tmp_path, expected, family, placement):
+    (tokens, logits), folder = expected(family), make(family).write_safetensors(tmp_path)
+    decoder, runner = (
+        build_decoder(open_checkpoint(str(folder))),
+        oracle.load_runner(folder, placement),
+    )
+    cache = prepare_cache(decoder, Team((oracle.PLAN,)), CacheLimits(ram_gib=1))(runner)
+    scheduler = Scheduler(runner, oracle.PLAN, cache)
+    tolerance = oracle.TOLERANCE if placement == "cpu" else oracle.GPU_TOLERANCE
+
+    def run(*prompts):
+        """Return how many tokens of each were cached."""
+        events = []
+        for key, prompt in enumerate(prompts):
+            scheduler.add(key, Request(tuple(prompt), GREEDY, 2, logprobs=VOCABULARY_SIZE))
+        while scheduler.busy:
+            events += scheduler.step()
+        own = [[event for at, event in events if at == key] for key in range(len(prompts))]
+        for prompt, each in zip(prompts, own, strict=True):
+            if prompt == tokens[: len(prompt)]:
+                first = next(event for event in each if isinstance(event, Sampled))
+                row = np.array([first.logprob.alternatives[i] for i in range(VOCABULARY_SIZE)])
+                wanted = logits[len(prompt) - 1]
+                oracle.assert_close(row + np.logaddexp.reduce(wanted), wanted, tolerance)
+        return [each[0].cached for each in own]
+
+    run(tokens[:30], tokens[:12])
+    run([*tokens[:50], *reversed(tokens[50:])])
+    # Recurrent state resumes at a snapshot, a little before the end of an earlier prompt.
+    least = (22, 22, 76) if decoder.state_bytes else (49, 39, 83)
+    assert all(np.array(run(tokens, tokens[:40]) + run(tokens)) >= least)
+
+
+@pytest.mark.skipif("LLAMA_CPP_SOURCE" not in os.environ, reason="needs llama.cpp's source")
+def test_files_from_llama_cpps_converter(tmp_path, expected):
+    cases = [*FAMILIES, "v2-lite"]
+    for case in cases:
+        model = make(case)
+        if "layer_types" in model.config:  # the converter insists on a layer that drafts tokens
+            model.weights["mtp.layers.0.input_layernorm.weight"] = np.ones(64, np.float32)
+        model.write_safetensors(tmp_path / case)
+    script, folders = Path(__file__).with_name("peer_converter.py"), [tmp_path / c for c in cases]
+    subprocess.run([sys.executable, script, os.environ["LLAMA_CPP_SOURCE"], *folders], check=True)
+    for case in cases:
+        assert_matches(tmp_path / f"{case}.gguf", expected(case))
+
+
 @pytest.mark.parametrize(
-    "case", ["granitemoe", "mixtral", "qwen3_moe", "llama3", "yarn", "deepseek_v3"]
+    "case",
+    ["qwen3_5_moe_text", "granitemoe", "mixtral", "qwen3_moe", "llama3", "yarn", "deepseek_v3"],
 )
 @pytest.mark.parametrize("original_format", [True, False])
 def test_what_transformers_saves(tmp_path, expected, case, original_format):

@@ -16,16 +16,17 @@ from engine.parallel.process import WorkerProcess
 from engine.placement.plan import GpuPlan, Plan, ThreadPlan
 from engine.placement.team import Team
 from engine.runtime.relay import TeamMemory
-from engine.runtime.step import Span
+from engine.runtime.step import Span, StateSlots
 from tests.tiny_models import FAMILIES, tiny_model
 
 PLAN = Plan(256, ThreadPlan(1), step_tokens=96)
 ONE, OTHER = [2, 0], [1]
+SLOTS = [StateSlots(slot, slot ^ 1) for slot in range(4)]
 STEPS = [
-    [Span(range(40), 0, ONE, 0)],
-    [Span(range(40, 70), 40, ONE, 20), Span(range(100, 120), 0, OTHER, 1)],
-    [Span([70, 71], 70, ONE, 2), Span([120], 20, OTHER, 1)],
-    *([Span([token], token, ONE, 1)] for token in range(72, 76)),
+    [Span(range(40), 0, ONE, 0, SLOTS[0])],
+    [Span(range(40, 70), 40, ONE, 20, SLOTS[1]), Span(range(100, 120), 0, OTHER, 1, SLOTS[2])],
+    [Span([70, 71], 70, ONE, 2, SLOTS[0]), Span([120], 20, OTHER, 1, SLOTS[3])],
+    *([Span([token], token, ONE, 1, SLOTS[1 - token % 2])] for token in range(72, 76)),
 ]
 # Uneven, so that with four ranks one of them gets no part of some layers.
 SHARES = {2: (1.0, 1.0), 3: (2.0, 1.0, 1.0), 4: (0.3, 2.0, 1.0, 1.0)}
@@ -82,7 +83,13 @@ def layer_team(device, cuts):
 
 
 def load(tmp_path, family, **settings):
-    path = tiny_model(family, **SHAPES | settings).write_safetensors(tmp_path / "model")
+    if "layer_types" in tiny_model(family).config:
+        heads = {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
+        settings |= heads | {"layer_types": ["linear_attention", "full_attention"] * 2}
+    model = tiny_model(family, **SHAPES | settings)
+    # Its GGUF has value heads in another order, which is harder to cut.
+    write = model.write_gguf if family == "qwen3_5_moe_text" else model.write_safetensors
+    path = write(tmp_path / "model")
     return build_decoder(open_checkpoint(str(path)))
 
 

@@ -8,6 +8,7 @@ from engine.kernels.ops import ExpertWeights, Gating
 from engine.layers.attention import Attention
 from engine.layers.base import Linear, Norm
 from engine.layers.decoder import Block, Decoder, Head, Rotary
+from engine.layers.delta_net import DeltaNet
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
 from engine.placement.machine import (
     Card,
@@ -78,6 +79,22 @@ def model(
         Head(norm, tensor(vocabulary, hidden, format="Q6_K")),
         limit,
     )
+
+
+def hybrid(blocks=48, experts=512, **options):
+    """Qwen3-Next's shapes."""
+    plain = model(blocks, experts=experts, inner=512, **options)
+    full, mixture = plain.blocks[0].attention, plain.blocks[0].feed_forward
+    narrow, wide, few = (tensor(rows, 2048) for rows in (2048, 4096, 32))
+    taps = tuple(tensor(rows, 4, format="F32") for rows in (2048, 2048, 4096))
+    rates, norm = tensor(32, 1, format="F32"), Norm(tensor(128, format="F32"), 1e-6)
+    inputs = (narrow, narrow), (wide, wide, few, few)
+    delta = DeltaNet(full.norm, *inputs, taps, rates, rates, norm, tensor(2048, 4096), tiled=True)
+    up, down = mixture.experts.up[0], mixture.experts.down[0]
+    shared = GatedMlp(full.norm, up, up, down, output_gate=tensor(1, 2048, format="F32"))
+    mixture = replace(mixture, top_k=min(10, experts), shared=shared)
+    layers = delta, delta, delta, replace(full, head_size=256, gate=wide)
+    return replace(plain, blocks=tuple(Block(layers[i % 4], mixture) for i in range(blocks)))
 
 
 def cpu(p_cores=8, e_cores=0, smt=2, nodes=1, quota=None):

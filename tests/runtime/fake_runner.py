@@ -10,7 +10,7 @@ from engine.formats import FORMATS
 from engine.kernels.ops import NOT_FINITE, PAGE_TOKENS
 from engine.layers.decoder import Decoder, Head
 from engine.runtime.sampler import choose
-from engine.runtime.step import Span
+from engine.runtime.step import Span, StateSlots
 from engine.weights import StoredTensor
 
 VOCABULARY = 16
@@ -21,6 +21,10 @@ BARE_DECODER = Decoder(_TABLE, None, (), Head(None, _TABLE), 64)
 def logits_after(tokens):
     seed = zlib.crc32(np.asarray(tokens, np.int32).tobytes())
     return (np.sin(np.arange(1, VOCABULARY + 1) * (seed % 100_003)) * 2).astype(np.float32)
+
+
+def _turned(slots):
+    return StateSlots(slots.target, slots.source)
 
 
 class FakeReplies:
@@ -42,7 +46,7 @@ class FakeReplies:
             for row, draw in zip(rows, draws, strict=True)
         ]
         self._next = [
-            Span([token], span.start + 1, span.pages, 1)
+            Span([token], span.start + 1, span.pages, 1, span.slots and _turned(span.slots))
             for span, token in zip(spans, tokens, strict=True)
         ]
         return tokens

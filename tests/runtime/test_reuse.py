@@ -13,8 +13,9 @@ from engine.checkpoint import open_checkpoint
 from engine.models import build_decoder
 from engine.placement.plan import GpuPlan, Plan, ThreadPlan
 from engine.placement.team import Team
+from engine.runtime.cache_limits import CacheLimits
+from engine.runtime.cache_setup import prepare_cache
 from engine.runtime.fingerprint import fingerprint
-from engine.runtime.prefix_cache import PrefixCache
 from engine.runtime.requests import Request, Sampled
 from engine.runtime.runner import ModelRunner
 from engine.runtime.scheduler import Scheduler
@@ -41,10 +42,19 @@ def as_row(logprob):
     return [logprob.alternatives[token] for token in range(VOCABULARY_SIZE)]
 
 
+def check(engine, path, prompt, rounding):
+    """Return how many of its tokens were cached."""
+    stream = engine.generate(prompt, max_tokens=1, logprobs=VOCABULARY_SIZE)
+    stream.read()
+    assert as_row(stream.logprobs[0]) == pytest.approx(cold(decoder_of(path), prompt), abs=rounding)
+    return stream.usage.cached_tokens
+
+
 class Rig:
     def __init__(self, decoder):
         self.decoder, runner = decoder, ModelRunner(decoder, PLAN)
-        self.scheduler = Scheduler(runner, PLAN, PrefixCache(runner, PLAN.kv_pages, 1 << 30))
+        cache = prepare_cache(decoder, Team((PLAN,)), CacheLimits(ram_gib=1))(runner)
+        self.scheduler = Scheduler(runner, PLAN, cache)
 
     def check(self, prompt):
         """Return how many of its tokens were cached."""
@@ -69,6 +79,13 @@ def test_a_prompt_repeated_edited_shortened_and_spilled(rig):
     assert [rig.check(prompt) for prompt in prompts] == [0, 299, 150, 99, 0, 299, 299]
 
 
+def test_the_same_with_recurrent_state(tmp_path):
+    rig = Rig(decoder_of(tiny_model("qwen3_next").write_safetensors(tmp_path)))
+    edited = (*A[:150], 7, *A[151:])
+    prompts = A, A, edited, A[:100], B, A, edited
+    assert [rig.check(prompt) for prompt in prompts] == [0, 292, 0, 0, 0, 292, 292]
+
+
 @pytest.mark.parametrize(("turns", "kept"), [(0, 0), (3, 100), (12, 299)])
 def test_a_request_cancelled_in_the_queue_in_prefill_or_in_decode(rig, turns, kept):
     rig.scheduler.add(1, Request(A, GREEDY, 4000))
@@ -86,23 +103,26 @@ def test_a_team_restores_from_ram_and_after_a_kill_or_an_exit_from_disk(tmp_path
     settings = Settings(devices, 2, context=384, split=split, cache_dir=str(tmp_path / "cache"))
     rounding = 5e-3 if devices.startswith("cpu") else 0.1
 
-    def check(engine, prompt):
-        stream = engine.generate(prompt, max_tokens=1, logprobs=VOCABULARY_SIZE)
-        stream.read()
-        expected = cold(decoder_of(path), prompt)
-        assert as_row(stream.logprobs[0]) == pytest.approx(expected, abs=rounding)
-        return stream.usage.cached_tokens
-
     with Engine(path, replace(settings, cache_ram_gib=1)) as engine:
-        assert [check(engine, prompt) for prompt in (A, B, A)] == [0, 0, 299]
+        assert [check(engine, path, prompt, rounding) for prompt in (A, B, A)] == [0, 0, 299]
         while len(list(tmp_path.rglob("*.kv"))) < 10 or not engine.statistics().ram_cache_bytes:
             time.sleep(0.01)
         psutil.Process(engine.pids[1]).kill()
         while engine.failure is None:
             time.sleep(0.01)
-        assert [check(engine, prompt) for prompt in (B, A[::-1])] == [299, 0]
+        assert [check(engine, path, prompt, rounding) for prompt in (B, A[::-1])] == [299, 0]
     with Engine(path, settings) as engine:
-        assert check(engine, A[::-1]) == 299
+        assert check(engine, path, A[::-1], rounding) == 299
+
+
+@pytest.mark.parametrize("devices", ON_CPU_OR_GPU)
+def test_a_team_restores_recurrent_state_from_ram_and_from_disk(tmp_path, devices):
+    path = tiny_model("qwen3_5_moe_text").write_gguf(tmp_path / "m.gguf", "F16")
+    settings = Settings(devices, 2, context=384, split="tensor", cache_dir=str(tmp_path / "cache"))
+    rounding = 5e-3 if devices.startswith("cpu") else 0.1
+    for prompts, cached in ((A, B, A), [0, 0, 292]), ((B,), [292]):
+        with Engine(path, settings) as engine:
+            assert [check(engine, path, prompt, rounding) for prompt in prompts] == cached
 
 
 def test_an_unusable_cache_folder_is_refused(tmp_path):

@@ -10,9 +10,10 @@ from pathlib import Path
 if __name__ == "__main__":
     tree, out, *folders = sys.argv[1:]
     sys.path[:0] = [tree, f"{tree}/gguf-py"]
+    from conversion.qwen import Qwen3_5MoeTextModel
     from conversion.qwen3vl import Qwen3VLMoeTextModel, Qwen3VLTextModel
 
-    for family in (Qwen3VLTextModel, Qwen3VLMoeTextModel):
+    for family in (Qwen3VLTextModel, Qwen3VLMoeTextModel, Qwen3_5MoeTextModel):
         family.set_vocab = family._set_vocab_none
     for folder in folders:
         (place := Path(out, Path(folder).name)).mkdir()

@@ -102,6 +102,14 @@ def test_several_images_over_several_turns(request, model, placement):
     assert [e.token for e in scored[-9:-1]] == [e.token for e in drawn[-9:-1]]
 
 
+def test_qwen3_5_with_a_snapshot_after_its_images(hybrid):
+    local = Local(hybrid)
+    assert_matches(local, hybrid)
+    (first, _), (again, cached) = Local(hybrid).reply(CHAT), local.reply(CHAT)
+    assert cached > 100
+    np.testing.assert_allclose(again, first, rtol=0, atol=5e-3)
+
+
 @pytest.mark.parametrize("placement", PLACEMENTS[:2])
 def test_images_in_steps_that_are_otherwise_recorded(dense, placement):
     gpu = None if placement == "cpu" else GpuPlan(0, 0, (0,) * 4)
@@ -165,11 +173,12 @@ def test_the_caches_tell_images_apart_and_spare_the_tower(dense, tmp_path, monke
 
 
 @pytest.mark.skipif("LLAMA_CPP_SOURCE" not in os.environ, reason="needs llama.cpp's source")
-def test_a_gguf_pair_from_the_peers_converter(dense, sparse, tmp_path):
+def test_a_gguf_pair_from_the_peers_converter(dense, sparse, hybrid, tmp_path):
     script = Path(__file__).with_name("peer_converter.py")
-    command = [sys.executable, script, os.environ["LLAMA_CPP_SOURCE"], tmp_path, dense, sparse]
+    folders = dense, sparse, hybrid
+    command = [sys.executable, script, os.environ["LLAMA_CPP_SOURCE"], tmp_path, *folders]
     subprocess.run(command, check=True, capture_output=True)
-    for folder in (dense, sparse):
+    for folder in folders:
         local = Local(tmp_path / folder.name / "model.gguf", tokenizer=str(folder))
         assert_matches(local, folder)
     # Its mergers are in Q8_0, and the rows that do not divide into blocks in F16.

@@ -22,6 +22,8 @@ from engine.kernels.gpu.kit import Kit
 from engine.kernels.gpu.mixtures import ExpertBank, Mixtures
 from engine.kernels.gpu.operands import Operand
 from engine.kernels.gpu.peers import Peers
+from engine.kernels.gpu.recurrent import delta_rule
+from engine.kernels.gpu.rescaling import norm_parts, sigmoid_gate
 from engine.kernels.gpu.routers import fuse_norms
 from engine.kernels.gpu.routing import route
 from engine.kernels.gpu.tiles import Tuning
@@ -33,6 +35,7 @@ from engine.kernels.ops import (
     SMALL_STEP,
     Batch,
     Deferral,
+    DeltaHeads,
     ExpertCounts,
     ExpertShare,
     ExpertWeights,
@@ -188,6 +191,9 @@ class GpuOps:
     def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float, out: Operand) -> None:
         self._trace.add(row_ops.rms_norm(x, weight, eps, out))
 
+    def norm_parts(self, x: torch.Tensor, weights: Sequence[torch.Tensor], eps: float) -> None:
+        self._trace.add(*norm_parts(x, weights, eps))
+
     def linear(
         self,
         x: Operand,
@@ -219,6 +225,19 @@ class GpuOps:
     ) -> None:
         arguments = queries, latents, heads, kv, batch, out
         self._trace.add(*latent_attention.attend(self.tuning, self._workspace, *arguments))
+
+    def delta_rule(
+        self,
+        projected: torch.Tensor,
+        heads: DeltaHeads,
+        states: torch.Tensor,
+        batch: Batch,
+        out: Operand,
+    ) -> None:
+        self._trace.add(*delta_rule(self._workspace, projected, heads, states, batch, out))
+
+    def sigmoid_gate(self, gates: torch.Tensor, x: Operand) -> None:
+        self._trace.add(sigmoid_gate(gates, x))
 
     def route(self, logits: torch.Tensor, gating: Gating, out: Routing) -> None:
         self._trace.add(route(logits, gating, out))

@@ -1,0 +1,22 @@
+// The ops of gated and recurrent layers, on the terms of ops.h.
+#pragma once
+
+#include "csrc/ops/ops.h"
+
+namespace windlass {
+
+struct DeltaHeads {
+  int keys, values, size;
+  bool tiled;
+  Vector convolution, decay_rates, decay_bias, norm;
+  float eps;
+};
+
+// `states` has a row for each slot, and `passes` one for each sequence. `mixed` is working memory,
+// as wide as `projected` less its output gates.
+void delta_rule(Processor&, Input projected, const DeltaHeads&, Output states,
+                Rows<const int32_t> passes, Output mixed, Output);
+void sigmoid_gate(Processor&, Input gates, Output x);
+void norm_parts(Processor&, Output x, std::span<const Vector> weights, float eps);
+
+}  // namespace windlass
