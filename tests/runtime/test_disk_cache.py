@@ -128,8 +128,9 @@ def test_the_folder_may_be_deleted_at_any_time(tmp_path):
         harness.prompt_cost(text(0, 200))
         harness.cache.save_all()
         shutil.rmtree(tmp_path / SUBFOLDER, ignore_errors=True)
-    harness.prompt_cost(text(0, 200))
-    harness.cache.save_all()
+    for _ in range(2):  # one use finds the files gone, and by the next they are written again
+        harness.prompt_cost(text(0, 200))
+        harness.cache.save_all()
     assert cost_in_a_new_process(tmp_path, text(0, 200)) == 1
 
 
