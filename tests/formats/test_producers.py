@@ -161,8 +161,9 @@ def llama_quantize(tmp_path_factory):
     (folder / "imatrix").write_bytes(importance)
 
     @cache
-    def quantize(kind):
-        options = ["--tensor-type", f"_exps={kind.lower()}", "--tensor-type", ".=f32"]
+    def quantize(kind, gates=None):
+        rules = f"gate_exps={gates or kind}", f"_exps={kind}", ".=f32"
+        options = [word for rule in rules for word in ("--tensor-type", rule.lower())]
         options += ["--imatrix", folder / "imatrix"] if kind.startswith("IQ") else []
         command = [program, *options, source, folder / f"{kind}.gguf", "Q8_0", "1"]
         subprocess.run(command, check=True, capture_output=True)
@@ -171,12 +172,15 @@ def llama_quantize(tmp_path_factory):
     return model, quantize
 
 
-@pytest.mark.parametrize("kind", [name for name in FORMATS if name not in OWN_FORMATS])
+# The two IQ1 types go in one file, since the program takes ten seconds to set up their codebook.
+@pytest.mark.parametrize("kind", [name for name in FORMATS if name not in {*OWN_FORMATS, "IQ1_M"}])
 def test_every_type_from_llama_quantize(llama_quantize, tmp_path, kind):
     model, quantize = llama_quantize
-    checkpoint = quantize(kind)
+    gates = "IQ1_M" if kind == "IQ1_S" else kind
+    checkpoint = quantize(kind, gates)
     decoder = build_decoder(checkpoint)
-    assert decoder.blocks[1].experts.down[0].format.name == kind
+    experts = decoder.blocks[1].experts
+    assert (experts.gate[0].format.name, experts.down[0].format.name) == (gates, kind)
 
     # The same weights as floats, by the gguf package, which other tests tie to transformers.
     floats = {
