@@ -33,4 +33,4 @@ add_instruction_set(avx2 ${avx2})
 add_instruction_set(avx_vnni ${avx2} -mavxvnni)
 add_instruction_set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni)
 
-add_subdirectory(convert)
+add_subdirectory(convert EXCLUDE_FROM_ALL)
