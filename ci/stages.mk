@@ -22,9 +22,10 @@ linux-wheel: debs conda sdist
 windows-wheel: wine-setup sdist
 	$(tool_stage) ci/build-wheels windows
 
-# As the README has it. It waits for the wheel only to find the kernels compiled.
+# As the README has it. It follows the wheel, with the same CMake, to find the kernels in ccache.
 tests: linux-wheel
-	$(stage) env PATH="$$PATH:$(WINDLASS_CI)/llama.cpp/bin" ci/test --quiet --durations=10
+	$(stage) env CMAKE_EXECUTABLE=$(tools)/cmake/data/bin/cmake \
+	  PATH="$$PATH:$(WINDLASS_CI)/llama.cpp/bin" ci/test --quiet --durations=10
 
 lint: tests
 	$(tool_stage) bash -c '. .venv/bin/activate && uv pip install -qr ci/tools.txt && ci/lint'
