@@ -1,7 +1,6 @@
 """Every family, from both containers and on every device, against transformers."""
 
 import json
-import os
 import subprocess
 import sys
 from functools import cache
@@ -19,6 +18,7 @@ from engine.runtime.requests import Request, Sampled
 from engine.runtime.scheduler import Scheduler
 from tests.models import oracle
 from tests.models.oracle import PLACEMENTS, STEPS, assert_matches, load_reference, run_reference
+from tests.peer_files import peer_converter_folder
 from tests.runtime.harness import GREEDY
 from tests.tiny_models import FAMILIES, VOCABULARY_SIZE, tiny_model, write_safetensors_file
 
@@ -124,7 +124,6 @@ def test_an_edited_turn_and_a_batch(tmp_path, expected, family, placement):
     assert all(np.array(run(tokens, tokens[:40]) + run(tokens)) >= least)
 
 
-@pytest.mark.skipif("LLAMA_CPP_SOURCE" not in os.environ, reason="needs llama.cpp's source")
 def test_files_from_llama_cpps_converter(tmp_path, expected):
     cases = [*FAMILIES, "v2-lite"]
     for case in cases:
@@ -133,7 +132,7 @@ def test_files_from_llama_cpps_converter(tmp_path, expected):
             model.weights["mtp.layers.0.input_layernorm.weight"] = np.ones(64, np.float32)
         model.write_safetensors(tmp_path / case)
     script, folders = Path(__file__).with_name("peer_converter.py"), [tmp_path / c for c in cases]
-    subprocess.run([sys.executable, script, os.environ["LLAMA_CPP_SOURCE"], *folders], check=True)
+    subprocess.run([sys.executable, script, peer_converter_folder(), *folders], check=True)
     for case in cases:
         assert_matches(tmp_path / f"{case}.gguf", expected(case))
 

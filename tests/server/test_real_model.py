@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from engine.checkpoint import open_checkpoint
 from engine.errors import EngineError
 from tests.end_to_end.programs import CPU
+from tests.peer_files import give_up
 from tests.server.programs import running
 from tests.server.scripted import anthropic_client, openai_client
 
@@ -35,7 +36,7 @@ def smol():
     try:
         path = open_checkpoint(MODEL).path
     except EngineError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+        give_up(str(error))
     flags = ("--port", 0, "--context", 2048, "--served-model-name", "smol", "--api-key", "k")
     with running(path, *CPU, *flags) as program:
         yield program

@@ -1,7 +1,6 @@
 """From an image's bytes to the model's distribution, against transformers."""
 
 import io
-import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -22,6 +21,7 @@ from engine.runtime.requests import Prefilled, Sampled
 from engine.runtime.runner import ModelRunner
 from engine.runtime.scheduler import Scheduler
 from tests.models.oracle import PLACEMENTS, torch, transformers
+from tests.peer_files import peer_converter_folder
 from tests.tiny_models import VOCABULARY_SIZE
 from tests.tiny_vision import PAD, PREPROCESSING, picture, saved, showing
 
@@ -172,11 +172,10 @@ def test_the_caches_tell_images_apart_and_spare_the_tower(dense, tmp_path, monke
     assert len(encoded) == 3
 
 
-@pytest.mark.skipif("LLAMA_CPP_SOURCE" not in os.environ, reason="needs llama.cpp's source")
 def test_a_gguf_pair_from_the_peers_converter(dense, sparse, hybrid, tmp_path):
     script = Path(__file__).with_name("peer_converter.py")
     folders = dense, sparse, hybrid
-    command = [sys.executable, script, os.environ["LLAMA_CPP_SOURCE"], tmp_path, *folders]
+    command = [sys.executable, script, peer_converter_folder(), tmp_path, *folders]
     subprocess.run(command, check=True, capture_output=True)
     for folder in folders:
         local = Local(tmp_path / folder.name / "model.gguf", tokenizer=str(folder))
