@@ -3,7 +3,7 @@
 Ops write into outputs that the caller names, and take effect only inside `run` or `record`.
 Before a product with quantised weights, activations may be rounded to int8 in groups of 32:
 x * (127 / max|x|) to the nearest even integer, with a scale of max|x| / 127. Products with float
-weights take them as floats.
+weights take them as floats. Past SMALL_STEP tokens, both sides may be 16-bit floats instead.
 """
 
 from collections.abc import Callable, Sequence
