@@ -42,7 +42,7 @@ Matrix Processor::matrix(std::string_view format, const uint8_t* data, size_t by
         codebook_entries != size_t(row.codebook_entries)) {
       throw std::invalid_argument("the data do not fit the matrix's shape and format");
     }
-    // Small matrices of floats are routers, where rounding would change the choice of experts.
+    // Small matrices of floats are not worth the loss of precision.
     const bool may_round = row.quantised || (format != "F32" && rows >= 512);
     return {&row, data, codebook, rows, columns, row_bytes, may_round};
   }
