@@ -8,7 +8,6 @@ It exits with 1 if a token costs more than one round trip for each machine on to
 import argparse
 import select
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,8 @@ import psutil
 from tests.hosts.lab import Lab, ask
 from tests.tiny_models import tiny_model
 
+# Tokens of a reply. Some short ones escape whatever else the machine is doing.
+SHORT, LONG = 8, 32
 _ALL_PROTOCOLS, _SOL_PACKET, _VNET_HEADER, _IGNORE_OUTGOING = 3, 263, 15, 23
 _VNET_BYTES = 10
 
@@ -78,14 +79,15 @@ def measure(count: int, args: argparse.Namespace) -> tuple[list[int], float]:
         leader = lab.leader(args.model, **flags, **({} if followers else {"machines": None}))
         leader.expect("LOADED")
 
-        def timed(*requests: dict[str, object]) -> float:
-            return statistics.median(ask(leader, *requests)[0]["seconds"] for _ in range(args.runs))
+        def best(figure: str, runs: int, *requests: dict[str, object]) -> float:
+            return min(ask(leader, *requests)[0][figure] for _ in range(runs))
 
-        short, long = (request | {"max_tokens": tokens} for tokens in (1, 1 + args.tokens))
+        short, long = (request | {"max_tokens": tokens} for tokens in (1 + SHORT, LONG))
         reply = ask(leader, long)[0]["tokens"]
-        token = (timed(long) - timed(short)) / args.tokens
-        together = 6 * args.tokens / timed(*[long] * 6)
-        prefill = 2000 / timed(short | {"prompt": [5 + n % 200 for n in range(2000)]})
+        token = best("reply_seconds", args.runs, short) / SHORT
+        together = 6 * LONG / best("seconds", 2, *[long] * 6)
+        prompt = {"prompt": [5 + n % 200 for n in range(args.prompt)], "max_tokens": 1}
+        prefill = args.prompt / best("seconds", 2, request | prompt)
         workers = (psutil.Process(each.pid).children()[0] for each in (leader, *followers))
         ram = " + ".join(f"{worker.memory_info().rss >> 20:,}" for worker in workers)
     print(f"| {count} | {token * 1e3:.2f} | {together:.0f} | {prefill:.0f} | {ram} | {delay} |")
@@ -97,8 +99,8 @@ def main() -> None:
     parser.add_argument("model", nargs="?", help="a file or folder (default: a tiny model)")
     parser.add_argument("--delay-ms", type=float, default=1.0, help="each way")
     parser.add_argument("--threads", type=int, default=1, help="on each machine")
-    parser.add_argument("--tokens", type=int, default=100)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--prompt", type=int, default=2000, help="tokens")
+    parser.add_argument("--runs", type=int, default=100, help="of short replies; the best counts")
     args = parser.parse_args()
     print("| Machines | ms a token | Six replies, tokens/s | Prefill, tokens/s | MiB | Delay by |")
     print("|---|---|---|---|---|---|")

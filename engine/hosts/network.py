@@ -25,6 +25,8 @@ _FOREVER = timedelta(days=3650)
 # Gloo sends only once the receiver has asked, naming the size. So frames of one size are asked for
 # in advance, and a short message then takes half a round trip.
 _MOST_FRAMES, _AWAITED_FRAMES = 8, 32
+# Frames are asked for and released this many at a time, so that few tokens wake a thread for it.
+_BATCH = 32
 _NOTE, _FRAME, _REST = range(3)  # tags
 _LENGTH = 8  # bytes at the start of a message
 _ECHO_SECONDS = 2.0
@@ -52,7 +54,9 @@ class Network:
         pairs = {f"beat/{each}": (0, each) for each in followers}
         self._data, *beats = meet(roster, patience, {"data": range(roster.count), **pairs})
         self._frame = 0
-        self._sent: SimpleQueue[Any] = SimpleQueue()
+        # Transfers hold their memory until they have been awaited.
+        self._sending: list[Any] = []
+        self._sent: SimpleQueue[list[Any]] = SimpleQueue()
         self._arrived: SimpleQueue[np.ndarray] = SimpleQueue()
         for group, follower in zip(beats, followers, strict=True):
             peer = 0 if roster.rank else follower
@@ -86,11 +90,15 @@ class Network:
         message, frames = self._room_for(length)
         pieces = [part.reshape(-1).view(np.uint8) for part in (np.array([length], "<i8"), *parts)]
         np.concatenate(pieces, out=message[: _LENGTH + length])
-        *framed, rest = np.split(message, self._frame * np.arange(1, frames + 1))
+        framed, rest = message[: frames * self._frame], message[frames * self._frame :]
         with self._talking_to(self._next):
-            for piece, tag in (*((each, _FRAME) for each in framed), (rest, _REST)):
-                if len(piece):
-                    self._sent.put(self._data.send([torch.from_numpy(piece)], self._next, tag))
+            for frame in framed.reshape(frames, -1):
+                self._sending.append(self._data.send([torch.from_numpy(frame)], self._next, _FRAME))
+            if len(rest):
+                self._sending.append(self._data.send([torch.from_numpy(rest)], self._next, _REST))
+        if len(rest) or len(self._sending) >= _BATCH:
+            self._sent.put(self._sending)
+            self._sending = []
 
     def receive(self) -> np.ndarray:
         """The bytes of the previous machine's next message."""
@@ -119,21 +127,24 @@ class Network:
         with self._talking_to(self._previous):
             while True:
                 while len(awaited) < _AWAITED_FRAMES:
-                    frame = np.empty(self._frame, np.uint8)
-                    awaited.append((frame, expect(frame, _FRAME)))
-                first = next_frame()
+                    batch = np.empty((_BATCH, self._frame), np.uint8)
+                    awaited += ((frame, expect(frame, _FRAME)) for frame in batch)
+                message = first = next_frame()
                 length = int(first[:_LENGTH].view("<i8")[0])
-                message, frames = self._room_for(length)
-                framed, rest = np.split(message, [frames * self._frame])
-                np.concatenate([first, *(next_frame() for _ in range(frames - 1))], out=framed)
-                if len(rest):
-                    expect(rest, _REST).wait(_FOREVER)
+                if _LENGTH + length > self._frame:
+                    message, frames = self._room_for(length)
+                    framed, rest = np.split(message, [frames * self._frame])
+                    np.concatenate([first, *(next_frame() for _ in range(frames - 1))], out=framed)
+                    if len(rest):
+                        expect(rest, _REST).wait(_FOREVER)
                 self._arrived.put(message[_LENGTH : _LENGTH + length])
 
     def _release_sent(self) -> None:
         with self._talking_to(self._next):
             while True:
-                self._sent.get().wait(_FOREVER)
+                transfers = self._sent.get()
+                while transfers:
+                    transfers.pop(0).wait(_FOREVER)
 
     def _beat(self, group: Group, peer: int) -> None:
         """Between the leader and each follower. Both sides send, and then await the other's."""

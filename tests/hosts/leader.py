@@ -27,6 +27,7 @@ def run_together(engine, requests):
             ],
             "cached": stream.usage.cached_tokens,
             "seconds": seconds,
+            "reply_seconds": stream.usage.reply_seconds,
         }
         for stream in streams
     ]
