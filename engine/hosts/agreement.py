@@ -13,9 +13,7 @@ from engine.hosts.division import Offer, divide_blocks, make_offer
 from engine.hosts.identity import model_digest, software_version
 from engine.hosts.messages import Gather, Gathered, Meet, Mismatch
 from engine.hosts.roster import Roster
-from engine.layers.attention import Attention
 from engine.layers.decoder import Decoder
-from engine.layers.latent_attention import LatentAttention
 from engine.measurement.calibration import Calibration
 from engine.measurement.survey import survey_machine
 from engine.parallel.messages import Failed, Lost
@@ -191,12 +189,6 @@ class Agreement:
 
 
 def _check_model(decoder: Decoder, roster: Roster) -> None:
-    for block in decoder.blocks:
-        if not isinstance(block.attention, Attention | LatentAttention):
-            raise EngineError(
-                f"--machines cannot carry the state of {type(block.attention).__name__} layers. "
-                "Run this model on one machine."
-            )
     if len(decoder.blocks) < roster.count:
         raise EngineError(
             f"--machines needs a block for each of {roster.count} machines, but this model has "

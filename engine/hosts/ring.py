@@ -15,7 +15,7 @@ from engine.runtime.step import Span
 if TYPE_CHECKING:  # it imports torch, which only a machine's first worker needs
     from engine.hosts.network import Network
 
-_READY = np.dtype([("page_bytes", "<i8"), ("fingerprint", "V16")])
+_READY = np.dtype([("page_bytes", "<i8"), ("state_bytes", "<i8"), ("fingerprint", "V16")])
 
 
 class RingRunner:
@@ -34,6 +34,7 @@ class RingRunner:
         followers = self._round_trip(Order(Kind.READY))
         network.loading = False
         self.page_bytes = own.page_bytes + int(followers.view(_READY)["page_bytes"].sum())
+        self.state_bytes = own.state_bytes + int(followers.view(_READY)["state_bytes"].sum())
         self.fingerprints = followers.tobytes()
 
     def start(self, spans: Sequence[Span]) -> None:
@@ -61,6 +62,15 @@ class RingRunner:
         self._round_trip(Order(Kind.WRITE_PAGE, self.kv_extent, page), theirs)
         self._own.write_page(page, own)
 
+    def read_state(self, slot: int) -> np.ndarray:
+        theirs = self._round_trip(Order(Kind.READ_STATE, self.kv_extent, slot))
+        return np.concatenate([theirs, self._own.read_state(slot)])
+
+    def write_state(self, slot: int, contents: np.ndarray) -> None:
+        theirs, own = np.split(contents, [self.state_bytes - self._own.state_bytes])
+        self._round_trip(Order(Kind.WRITE_STATE, self.kv_extent, slot), theirs)
+        self._own.write_state(slot, own)
+
     def expert_counts(self) -> ExpertCounts | None:
         return self._own.expert_counts()
 
@@ -82,7 +92,7 @@ def obey_order(network: "Network", own: ModelRunner, fingerprint: bytes) -> None
     match order.kind:
         case Kind.READY:
             network.loading = False
-            result = [data, np.array([(own.page_bytes, fingerprint)], _READY)]
+            result = [data, np.array([(own.page_bytes, own.state_bytes, fingerprint)], _READY)]
         case Kind.STEP:
             result = [own.step(order.spans, data.view(np.float32) if len(data) else None)]
         case Kind.READ_PAGE:
@@ -90,6 +100,11 @@ def obey_order(network: "Network", own: ModelRunner, fingerprint: bytes) -> None
         case Kind.WRITE_PAGE:
             own.write_page(order.page, data[: own.page_bytes])
             result = [data[own.page_bytes :]]
+        case Kind.READ_STATE:
+            result = [data, own.read_state(order.page)]
+        case Kind.WRITE_STATE:
+            own.write_state(order.page, data[: own.state_bytes])
+            result = [data[own.state_bytes :]]
     network.send(order.encode(), *result)
 
 

@@ -27,7 +27,7 @@ from engine.runtime.cache_setup import prepare_cache
 from engine.runtime.relay import TeamMemory
 from engine.runtime.requests import Event, Sampled
 from engine.runtime.scheduler import Scheduler
-from engine.runtime.step import StepRunner
+from engine.runtime.step import RecurrentRunner
 
 # Each report wakes the front, which takes a core from the kernels for a moment. So the tokens of
 # a fast model travel together, still as often as the eye can follow.
@@ -36,7 +36,7 @@ REPORT_SECONDS = 0.06
 WRITER_SECONDS = 0.01
 
 
-class RankRunner(StepRunner, Protocol):
+class RankRunner(RecurrentRunner, Protocol):
     def follow(self) -> NoReturn: ...
 
 

@@ -1,7 +1,6 @@
 """Makes the prefix cache that the user's limits and this machine allow."""
 
 from collections.abc import Callable
-from typing import cast
 
 from engine.layers.decoder import Decoder
 from engine.placement.footprint import all_expert_bytes, kv_bytes, loaded_bytes
@@ -13,7 +12,7 @@ from engine.runtime.disk_cache import DiskCache, open_folder
 from engine.runtime.fingerprint import fingerprint, joined
 from engine.runtime.prefix_cache import PrefixCache
 from engine.runtime.recurrent_cache import RecurrentCache
-from engine.runtime.step import RecurrentRunner, StepRunner
+from engine.runtime.step import RecurrentRunner
 
 # By default it takes this share of the RAM that the model leaves, up to this size. Where the
 # weights seem to leave none, they may be in VRAM or paged from disk, so it still takes a little.
@@ -23,7 +22,7 @@ DISK_GIB = 32
 
 def prepare_cache(
     decoder: Decoder, team: Team, limits: CacheLimits, elsewhere: Callable[[], bytes] = bytes
-) -> Callable[[StepRunner], PrefixCache]:
+) -> Callable[[RecurrentRunner], PrefixCache]:
     """Call it before the weights load: a bad folder is then refused at once.
 
     Once they have loaded, `elsewhere` gives the fingerprints of other machines' parts of a page.
@@ -33,12 +32,12 @@ def prepare_cache(
     folder = open_folder(limits.folder) if limits.folder else None
     own = fingerprint(decoder, team) if folder else b""
 
-    def make(runner: StepRunner) -> PrefixCache:
+    def make(runner: RecurrentRunner) -> PrefixCache:
         disk = (
             DiskCache(folder, joined(own, elsewhere()), runner.page_bytes, size) if folder else None
         )
-        if decoder.state_bytes:
-            return RecurrentCache(cast(RecurrentRunner, runner), team.plans[0], ram, disk)
+        if runner.state_bytes:
+            return RecurrentCache(runner, team.plans[0], ram, disk)
         return PrefixCache(runner, team.plans[0].kv_pages, ram, disk)
 
     return make

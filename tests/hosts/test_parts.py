@@ -14,11 +14,14 @@ from engine.placement.plan import GpuPlan, Plan, ThreadPlan
 from engine.placement.team import Team, layer_part
 from engine.runtime.relay import Relay, TeamMemory
 from engine.runtime.runner import ModelRunner
-from engine.runtime.step import Span
+from engine.runtime.step import Span, StateSlots
 from tests.tiny_models import tiny_model
 
 PLAN = Plan(256, ThreadPlan(1), step_tokens=16)
-STEPS = [[Span(range(9), 0, [1], 2), Span([7], 0, [0], 0)], [Span([9], 9, [1], 1)]]
+STEPS = [
+    [Span(range(9), 0, [1], 2, StateSlots(0, 1)), Span([7], 0, [0], 0, StateSlots(2, 3))],
+    [Span([9], 9, [1], 1, StateSlots(1, 0))],
+]
 
 
 def decoder_of(folder, family, blocks):
@@ -35,10 +38,10 @@ def check(decoder, runners, tolerance, steps=STEPS):
         assert reference.relative_error(result, alone.step(spans)) <= tolerance
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "qwen3_next"])
 def test_three_parts_give_the_bits_of_the_whole(tmp_path, family):
-    decoder = decoder_of(tmp_path, family, 4)
-    parts = (layer_part(decoder, (1, 3), index) for index in range(3))
+    decoder = decoder_of(tmp_path, family, 3)
+    parts = (layer_part(decoder, (1, 2), index) for index in range(3))
     check(decoder, [ModelRunner(part, PLAN, whole=False) for part in parts], 0)
 
 

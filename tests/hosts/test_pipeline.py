@@ -12,9 +12,11 @@ from engine.hosts.pipeline import PipelinedScheduler
 from engine.hosts.ring import RingRunner, obey_order
 from engine.runtime.disk_cache import DiskCache, open_folder
 from engine.runtime.prefix_cache import PrefixCache
+from engine.runtime.recurrent_cache import RecurrentCache
 from engine.runtime.requests import Request
 from tests.runtime.fake_runner import FakeRunner
 from tests.runtime.harness import GREEDY, Harness, text
+from tests.runtime.test_recurrent_cache import FakeRecurrentRunner
 from tests.runtime.test_scheduler import arrivals, check_traffic
 
 
@@ -37,6 +39,14 @@ class Part(FakeRunner):
         super().write_page(page, contents ^ self._mask)
 
 
+class RecurrentPart(Part, FakeRecurrentRunner):
+    def read_state(self, slot):
+        return super().read_state(slot) ^ self._mask
+
+    def write_state(self, slot, contents):
+        super().write_state(slot, contents ^ self._mask)
+
+
 class LazyNetwork:
     """Followers work only when the leader waits, which is as late as they can."""
 
@@ -55,13 +65,15 @@ class LazyNetwork:
         return link.messages.popleft()
 
 
-def ring_of(machines, context=1024, ram_pages=0, folder=None, **limits):
-    harness = Harness(context, **limits)
-    harness.runner, *followers = (Part(harness.plan, rank) for rank in range(machines))
+def ring_of(machines, context=1024, ram_pages=0, folder=None, recurrent=False, **limits):
+    harness, part = Harness(context, **limits), RecurrentPart if recurrent else Part
+    harness.runner, *followers = (part(harness.plan, rank) for rank in range(machines))
     harness.network = LazyNetwork(followers)
     ring = RingRunner(harness.network, harness.runner)
     disk = folder and DiskCache(open_folder(folder), b"model", ring.page_bytes, 1 << 30)
     harness.cache = PrefixCache(ring, harness.plan.kv_pages, ram_pages * ring.page_bytes, disk)
+    if recurrent:
+        harness.cache = RecurrentCache(ring, harness.plan, ram_pages * ring.state_bytes, disk)
     harness.scheduler = PipelinedScheduler(
         ring, harness.plan, harness.cache, machines, lambda: harness.runner.now
     )
@@ -75,6 +87,7 @@ def ring_of(machines, context=1024, ram_pages=0, folder=None, **limits):
     st.sampled_from([64, 200, 320]),
     st.fixed_dictionaries(
         {
+            "recurrent": st.booleans(),
             "step_tokens": st.sampled_from([17, 512]),
             "step_outputs": st.sampled_from([1, 3, 32]),
             "step_sequences": st.sampled_from([3, 8]),

@@ -64,6 +64,7 @@ class FakeRunner:
     """Its clock moves by `cost(tokens)` a step, and by `move_seconds` for a page."""
 
     page_bytes = 4 * PAGE_TOKENS
+    state_bytes = 0
 
     def __init__(
         self, plan, lends_pages=False, cost=lambda tokens: 1e-3, move_seconds=1e-5, samples=False
