@@ -68,7 +68,10 @@ void bind_weights(nb::module_& module) {
                                              codebook.data(), codebook.size());
             new (self) HeldMatrix{matrix, data, codebook};
           },
-          "processor"_a, "format"_a, "data"_array, "rows"_a, "columns"_a, "codebook"_array);
+          "processor"_a, "format"_a, "data"_array, "rows"_a, "columns"_a, "codebook"_array)
+      .def(
+          "forbid_rounding", [](HeldMatrix& held) { held.matrix.may_round = false; },
+          "Keeps products with it out of bfloat16.");
 
   using Matrices = std::vector<HeldMatrix>;
   nb::class_<HeldBank>(module, "ExpertBank")

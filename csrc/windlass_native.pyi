@@ -120,6 +120,9 @@ class Processor:
 class Matrix:
     def __init__(self, processor: Processor, format: str, data: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], rows: int, columns: int, codebook: Annotated[NDArray[numpy.int32], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> None: ...
 
+    def forbid_rounding(self) -> None:
+        """Keeps products with it out of bfloat16."""
+
 class ExpertBank:
     def __init__(self, layer_size: int, ids: Sequence[int], gate: Sequence[Matrix], up: Sequence[Matrix], down: Sequence[Matrix]) -> None: ...
 

@@ -3,15 +3,8 @@
 
 namespace windlass {
 
-void linear(Processor& cpu, Input x, std::span<const Matrix> stack, Vector bias, float scale,
+void linear(Processor& cpu, Input x, std::span<const Matrix> weights, Vector bias, float scale,
             bool accumulate, Output out) {
-  // A narrow result of its own may be a router's, where rounding would change the choice of
-  // experts.
-  constexpr int kWiderThanRouters = 2048;
-  Table<Matrix> weights(stack.begin(), stack.end(), &cpu.notes);
-  for (Matrix& matrix : weights) {
-    matrix.may_round &= matrix.format->quantised || accumulate || out.width >= kWiderThanRouters;
-  }
   Table<int> columns(1, 0, &cpu.notes);
   for (const Matrix& matrix : weights) columns.push_back(columns.back() + matrix.rows);
   require(!weights.empty() && out.is(x.count, columns.back()) &&

@@ -111,6 +111,7 @@ class CpuOps:
         self, stored: StoredTensor, gating: Gating, bank: native.ExpertBank
     ) -> Callable[[np.ndarray, Routing], None]:
         weights = [self.matrix(stored)]
+        weights[0].forbid_rounding()  # which would change the choice of experts
 
         def route(x: np.ndarray, out: Routing) -> None:
             logits = self.buffer("router_logits", len(x), stored.shape[0])

@@ -25,12 +25,12 @@ def ops(request):
     return CpuOps(2, instruction_set=request.param)
 
 
-def product_error(ops, folder, format, rows, columns, tokens, accumulate=True):
+def product_error(ops, folder, format, rows, columns, tokens):
     rng = np.random.default_rng(rows)
     stored, weights = reference.random_tensor(folder, FORMATS[format], (rows, columns), rng)
     x, out = rng.standard_normal((tokens, columns), np.float32), np.zeros((tokens, rows), "f")
     matrix = ops.matrix(stored)
-    ops.run(lambda: ops.linear(x, [matrix], out, accumulate=accumulate))
+    ops.run(lambda: ops.linear(x, [matrix], out))
     return np.linalg.norm(out - x @ weights.T) / np.linalg.norm(x @ weights.T)
 
 
@@ -71,9 +71,18 @@ def test_long_rows_go_through_several_panels(ops, tmp_path):
     assert product_error(ops, tmp_path, "Q4_K", 70, 2304, 300) < 3.5e-3
 
 
-@pytest.mark.parametrize(("format", "rows"), [("F32", 2048), ("BF16", 384), ("BF16", 1024)])
-def test_routers_are_not_rounded(ops, tmp_path, format, rows):
-    assert product_error(ops, tmp_path, format, rows, 64, 20, accumulate=False) < 1e-6
+def test_routers_are_not_rounded(ops, tmp_path):
+    rng = np.random.default_rng(0)
+    stored, weights = reference.random_tensor(tmp_path, FORMATS["BF16"], (512, 64), rng)
+    route = ops.router(stored, Gating(False), ops.bank_from(512, [], [], [], []))
+    x = rng.standard_normal((20, 64), np.float32)
+    out = Routing(np.empty((20, 8), np.int32), np.empty((20, 8), np.float32))
+
+    ops.run(lambda: route(x, out))
+
+    chosen, shares = reference.route(x @ weights.T, 8, Gating(False))
+    np.testing.assert_array_equal(out.experts, chosen)
+    np.testing.assert_allclose(out.weights, shares, rtol=2e-5)
 
 
 def test_busy_and_quiet_experts_mix_in_one_step(ops, tmp_path):
