@@ -37,7 +37,7 @@ CHAT_ROUTES = [route for route in BODIES if route != "/v1/completions"]
 class Workers:
     """Answers every request with `script`, a byte to a token. With None, the test answers."""
 
-    state, failure, pids = "ready", None, ()
+    state, failure, pids, first_worker = "ready", None, (), None
 
     def __init__(self):
         self.script = "ok"
