@@ -79,6 +79,7 @@ class Family:
             SimpleNamespace(
                 tokenizer=self.tokenizer,
                 template=self.template,
+                sight=None,
                 sampling=Sampling(),
                 decoder=SimpleNamespace(vocabulary_size=backend.get_vocab_size()),
                 placement=SimpleNamespace(plan=SimpleNamespace(context=1 << 20)),
