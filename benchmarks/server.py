@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from benchmarks.compare import json_lines
 from benchmarks.server_client import WINDLASS, Reply, Server, serving
-from engine.bench import CONTEXT, plan_trials
+from engine.measurement.workloads import USUAL, context_for, plan_trials
 
 Prompt: TypeAlias = str | list[int]
 
@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument("--walk", action="store_true", help="token ids, for a make_model.py file")
     args, flags = parser.parse_known_args()
     counts = [int(count) for count in args.streams.split(",")]
-    ours = [args.model, "--threads", args.threads, "--context", CONTEXT, *flags]
+    ours = [args.model, "--threads", args.threads, "--context", context_for(USUAL), *flags]
     ours += ["--devices", "cpu"] if args.peer else []
 
     (bench,) = json_lines("-m", "engine.bench", *ours, "--workloads", "decode", "--json")
@@ -95,7 +95,7 @@ def main() -> None:
         repeat_long_prompt(server)
     if not args.peer:
         return
-    peer = [args.peer, "-m", args.model, "-t", args.threads, "-ngl", 0, "-c", CONTEXT]
+    peer = [args.peer, "-m", args.model, "-t", args.threads, "-ngl", 0, "-c", context_for(USUAL)]
     peers = []
     for setting in PEER_SETTINGS:
         with serving(*peer, "-np", max(counts), *setting.split()) as server:
