@@ -176,9 +176,12 @@ class Fitting:
 
     def _has_room_to_copy(self, layout: Layout) -> bool:
         memory, ram = self.machine.memory, layout.ram
-        demands = [(ram.total, memory.available)]
+        # Experts that start in a cache are copied too.
+        caches = any(plan.gpu and plan.gpu.caches for plan in layout.team.plans)
+        total = ram.essential + all_expert_bytes(self.decoder.blocks) if caches else ram.total
+        demands = [(total, memory.available)]
         if memory.commit_available is not None:
-            demands.append((ram.total + layout.vram_budget, memory.commit_available))
+            demands.append((total + layout.vram_budget, memory.commit_available))
         return ram.dense + ram.experts > 0 and all(
             need + max(limit * SPARE_SHARE, SPARE_BYTES) <= limit for need, limit in demands
         )

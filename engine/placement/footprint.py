@@ -18,6 +18,8 @@ CPU_WORKER_BYTES = 128 * MIB
 GPU_WORKER_BYTES = 3 * GIB // 2
 # VRAM that the driver takes for a block's recorded steps.
 GRAPH_BYTES = 9 * MIB // 4
+# The card's page tables take 8 bytes of VRAM for every 4 KiB of pinned RAM.
+PINNED_PER_TABLE_BYTE = 512
 STAGING_BYTES = 80 * MIB
 
 
@@ -58,7 +60,7 @@ def cuda_context_bytes(card: Card, blocks: int) -> int:
     """
     h100_cores = 16896
     bare = 200 * MIB + 320 * MIB * (card.cuda_cores or h100_cores) // h100_cores
-    kernels = 210 * MIB
+    kernels = 190 * MIB
     return bare + kernels + blocks * GRAPH_BYTES
 
 
@@ -66,12 +68,13 @@ def vram_footprint(part: Decoder, plan: Plan, card: Card, summing: int) -> Footp
     """`summing` is the number of ranks that add up their results."""
     assert plan.gpu is not None
     blocks = part.blocks[plan.gpu.first_block :]
+    pinnable = all_expert_bytes(blocks) // summing if plan.gpu.caches else 0
     return Footprint(
         dense=loaded_bytes(_tensors(blocks)) + loaded_bytes(part.head.dense_tensors()),
         kv=kv_bytes(blocks, plan),
         experts=_expert_bytes(part.blocks, plan.gpu.resident_experts),
         workspace=sum(working_memory(part, blocks, plan, summing, plan.gpu.caches)),
-        overhead=cuda_context_bytes(card, len(blocks)),
+        overhead=cuda_context_bytes(card, len(blocks)) + pinnable // PINNED_PER_TABLE_BYTE,
     )
 
 

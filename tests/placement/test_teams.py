@@ -177,13 +177,13 @@ def test_cpu_ranks_hold_one_copy_of_the_weights(split):
     assert real <= four.layout.shared_bytes < real + 2 * MIB
 
 
-def test_only_experts_that_no_card_holds_need_room_for_a_copy():
-    def copies(*names):
-        team = place(MOE, Request(vram_gib=9), with_cards(*names, ram=14)).team
+def test_cached_experts_need_room_for_a_copy_too():
+    def copies(ram):
+        team = place(MOE, Request(vram_gib=9), with_cards("3060", "3060", ram=ram)).team
         return [plan.copy_to_large_pages for plan in team.plans]
 
-    assert copies("3060") == [False]
-    assert copies("3060", "3060") == [True, True]
+    assert copies(20) == [False, False]
+    assert copies(32) == [True, True]
 
 
 def test_cards_are_measured_only_where_their_speeds_decide_something():
