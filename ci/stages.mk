@@ -23,8 +23,9 @@ windows-wheel: wine-setup sdist
 	$(tool_stage) ci/build-wheels windows
 
 # As the README has it. It follows the wheel, with the same CMake, to find the kernels in ccache.
+# Triton compiles for one GPU here, and for all three under Wine.
 tests: linux-wheel
-	$(stage) env CMAKE_EXECUTABLE=$(tools)/cmake/data/bin/cmake \
+	$(stage) env CMAKE_EXECUTABLE=$(tools)/cmake/data/bin/cmake WINDLASS_TEST_TARGET=sm_120 \
 	  PATH="$$PATH:$(WINDLASS_CI)/llama.cpp/bin" ci/test --quiet --durations=10
 
 lint: tests

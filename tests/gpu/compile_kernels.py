@@ -1,6 +1,6 @@
 """Compile every kernel for each GeForce generation, with no GPU.
 
-    python -m tests.gpu.compile_kernels [--full]
+    python -m tests.gpu.compile_kernels [--full] [sm_86] [sm_89] [sm_120]
 
 The short form takes the formats in turn. The full one compiles each kernel for each format.
 """
@@ -96,7 +96,8 @@ def check_fits(launch):
 def main():
     catalogue, formats = Catalogue("meta"), itertools.cycle(FORMATS)
     routings = set()
-    for capability in CAPABILITIES:
+    capabilities = [each for each in CAPABILITIES if f"sm_{each}" in sys.argv] or CAPABILITIES
+    for capability in capabilities:
         aim_at(capability)
         routings.add(routing_sums(catalogue))
         for op, model, tokens, detail in (
@@ -107,7 +108,7 @@ def main():
                 print(f"sm_{capability} {kernel.name} {detail} {model} {tokens}", flush=True)
                 changes = kernel.asm["ttgir"].count("convert_layout")
                 assert changes <= MOST_LAYOUT_CHANGES or kernel.name == "delta_chunks_kernel"
-        if "--full" in sys.argv or capability == CAPABILITIES[0]:
+        if "--full" in sys.argv or capability == capabilities[0]:
             for launch in cache_launches():
                 print(f"sm_{capability} {check_fits(launch).name}", flush=True)
     check_that_a_stack_keeps_its_formats_apart(catalogue)

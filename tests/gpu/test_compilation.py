@@ -30,14 +30,16 @@ def output_of(module, *arguments):
 
 
 def test_every_kernel_compiles_for_every_geforce():
-    rows = [line.split() for line in output_of("tests.gpu.compile_kernels").splitlines()]
+    one = os.environ.get("WINDLASS_TEST_TARGET")
+    targets = [one] if one else ["sm_86", "sm_89", "sm_120"]
+    rows = [line.split() for line in output_of("tests.gpu.compile_kernels", *targets).splitlines()]
 
     sources = Path(engine.kernels.gpu.__file__).parent.glob("*.py")
     text = "".join(path.read_text(encoding="utf-8") for path in sources)
     kernels = set(re.findall(r"def (\w+_kernel)\(", text))
-    for target in "sm_86", "sm_89", "sm_120":
+    for target in targets:
         assert {row[1] for row in rows if row[0] == target} == kernels
-    assert {row[2] for row in rows} >= set(FORMATS)
+    assert one or {row[2] for row in rows} >= set(FORMATS)  # The targets share the formats out.
 
 
 @pytest.mark.parametrize(("family", "starts"), [("qwen3_moe", 1), ("deepseek_v3", 2)])
