@@ -270,4 +270,4 @@ class Catalogue:
         x = self.workspace.buffer("y", tokens, w.hidden)
         bare, _ = peers.reduction(tuning, *ends, x, None, 0.0)
         offer, add = peers.reduction(tuning, *ends, x, self._routing(w, tokens), 0.0)
-        return Work([bare, offer, *add])
+        return Work([bare, offer, *add, rounds.wait(self._link(), box)])

@@ -96,8 +96,7 @@ def check_fits(launch):
 def main():
     catalogue, formats = Catalogue("meta"), itertools.cycle(FORMATS)
     routings = set()
-    capabilities = [each for each in CAPABILITIES if f"sm_{each}" in sys.argv] or CAPABILITIES
-    for capability in capabilities:
+    for capability in [each for each in CAPABILITIES if f"sm_{each}" in sys.argv] or CAPABILITIES:
         aim_at(capability)
         routings.add(routing_sums(catalogue))
         for op, model, tokens, detail in (
@@ -108,9 +107,8 @@ def main():
                 print(f"sm_{capability} {kernel.name} {detail} {model} {tokens}", flush=True)
                 changes = kernel.asm["ttgir"].count("convert_layout")
                 assert changes <= MOST_LAYOUT_CHANGES or kernel.name == "delta_chunks_kernel"
-        if "--full" in sys.argv or capability == capabilities[0]:
-            for launch in cache_launches():
-                print(f"sm_{capability} {check_fits(launch).name}", flush=True)
+        for launch in cache_launches():
+            print(f"sm_{capability} {check_fits(launch).name}", flush=True)
     check_that_a_stack_keeps_its_formats_apart(catalogue)
     assert len(routings) == 1, "routing differs between cards"
 
