@@ -16,16 +16,19 @@ enum Factors { kBfloat16, kInt8 };
 class TileRegisters {
  public:
   INLINE TileRegisters() {
-    struct alignas(64) Shapes {
-      uint8_t palette, first_row, reserved[14];
-      uint16_t row_bytes[16];
-      uint8_t rows[16];
-    };
     static constexpr Shapes kSquares{
         1, 0, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    asm volatile("sttilecfg %0" : "=m"(earlier_));
     asm volatile("ldtilecfg %0" : : "m"(kSquares));
   }
-  INLINE ~TileRegisters() { asm volatile("tilerelease"); }
+  // Some libraries configure a thread's tiles only once, and would crash without their shapes.
+  INLINE ~TileRegisters() {
+    if (earlier_.palette) {
+      asm volatile("ldtilecfg %0" : : "m"(earlier_));
+    } else {
+      asm volatile("tilerelease");
+    }
+  }
 
   template <int kTile>
   INLINE void clear() {
@@ -58,6 +61,14 @@ class TileRegisters {
                    : "i"(kSums), "i"(kLeft), "i"(kRight));
     }
   }
+
+ private:
+  struct alignas(64) Shapes {
+    uint8_t palette, first_row, reserved[14];  // a palette of zero means that there are none
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+  };
+  Shapes earlier_;
 };
 
 #else
