@@ -68,7 +68,8 @@ def finish(process, piped=b""):
     while True:
         seen.update(workers_of(process.pid))
         try:
-            out, err = process.communicate(piped, timeout=0.05)
+            # Listing processes is dear under Wine.
+            out, err = process.communicate(piped, timeout=0.25)
             break
         except subprocess.TimeoutExpired:
             piped = None
