@@ -157,7 +157,7 @@ def combine_kernel(
         later += tl.where(choice < prompt_choices, 0.0, result)
     scale /= RESULT_SCALE
     at = token * HIDDEN + columns
-    add_sums(out, carry, collects, at, columns < HIDDEN, scale * now, scale * later)
+    add_sums(out, carry, collects, at, columns < HIDDEN, now * scale, later * scale)
 
 
 def count(routed: torch.Tensor, counts: torch.Tensor) -> Launch:
