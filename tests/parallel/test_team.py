@@ -4,14 +4,12 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 import psutil
 import pytest
 
 from engine import Engine, EngineError, Settings
 from engine.parallel import watchdog
-from engine.parallel.supervisor import Supervisor
 from tests.end_to_end.programs import ON_CPU_OR_GPU
 from tests.tiny_models import tiny_model
 
@@ -75,8 +73,7 @@ def model(tmp_path_factory):
 @pytest.fixture
 def start(model, tmp_path, monkeypatch):
     monkeypatch.setenv("ORDERS", str(tmp_path))
-    faulty = partial(Supervisor, module="tests.parallel.faulty_worker")
-    monkeypatch.setattr("engine.api.engine.Supervisor", faulty)
+    monkeypatch.setattr("engine.api.engine.WORKER", "tests.parallel.faulty_worker")
     with ExitStack() as engines:
 
         def start(devices="cpu,cpu", split="tensor", **arguments):

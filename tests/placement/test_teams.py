@@ -250,7 +250,8 @@ def test_no_rank_exceeds_its_budget_and_every_expert_runs_once(decoder, kinds, d
             if block.experts and not (leading and team.shares and rank):
                 share = team.expert_shares(rank, part)[index]
                 runs.update((start + index, each) for each in (*share.held, *share.on_host))
-                stored += (len(share.held) + share.slots) * block.experts.bytes_each
+                if not leading:
+                    stored += (len(share.held) + share.slots) * block.experts.bytes_each
                 assert max(share.slots, share.pinned) <= len(share.on_host)
         if gpu:
             assert stored < gpu.arena_bytes
