@@ -100,6 +100,15 @@ INLINE Words by_group(uint32_t step, uint32_t period = 8) {
   return lane_words([&](int lane) INLINED { return lane % period * step; });
 }
 
+// For pick_bytes: the byte f(n) for each nibble n.
+template <class Fn>
+INLINE Words nibble_table(Fn f) {
+  return lane_words([&](int lane) INLINED {
+    const int n = lane % 4 * 4;
+    return f(n) | f(n + 1) << 8 | f(n + 2) << 16 | f(n + 3) << 24;
+  });
+}
+
 // Eight bits, from byte `which` of each lane, at the tops of eight nibbles: bits 0 to 3 in the low
 // nibbles of the four bytes, and bits 4 to 7 in the high ones.
 INLINE Words spread_bits(Words x, int which) {

@@ -49,8 +49,19 @@ struct Q2_K : Quantised<256, 84, 3, 2> {
 
 struct Q3_K : Quantised<256, 110, 7, 2> {
   INLINE static void decode(Blocks blocks, Result& out) {
-    decode_two_bits(blocks, 32, out.levels);
-    add_top_bits<2>(blocks, 0, out.levels);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      // Two groups' levels are put together in one byte before the lanes part, in fewer shuffles.
+      const Words low = blocks.quads(32 + 16 * half, 32);
+      const Words top = blocks.quads(16 * half, 0) >> (by_group(1) & 4) & kNibbles;
+      const auto pair = [&](int i) INLINED {
+        const Words lows = nibble_table([](int bits) { return (bits & 3) | (bits & 12) << 2; });
+        const Words tops = nibble_table(
+            [&](int bits) INLINED { return (bits >> 2 * i & 1) << 2 | (bits >> 2 * i & 2) << 5; });
+        return pick_bytes(lows, low >> 4 * i & kNibbles) | pick_bytes(tops, top);
+      };
+      double_lanes(pair(0), pair(1), out.levels + 4 * half);
+    }
+    UNROLL for (Words& levels : out.levels) levels = levels >> by_group(4, 2) & kNibbles;
     // Sixteen 6-bit scales: their low four bits in eight bytes, then their top two in four.
     const Words low =
         blocks.bytes(96, [](int group) { return group % 4 * 2; }, 2) >> (by_group(1) & 4);
