@@ -89,3 +89,12 @@ def allow_threads():
         return SimpleNamespace(restore=lambda: None)
 
     interpreter._patch_lang = patch_once
+
+    # Python 3.11 cannot parse in two threads at once.
+    rewrite = interpreter.FunctionRewriter.rewrite_ast
+
+    def rewrite_alone(self):
+        with lock:
+            return rewrite(self)
+
+    interpreter.FunctionRewriter.rewrite_ast = rewrite_alone

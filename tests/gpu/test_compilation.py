@@ -40,7 +40,8 @@ def test_every_kernel_compiles_for_every_geforce():
     kernels.remove("ping_kernel")  # It only calls `post`, which other kernels compile.
     for target in targets:
         assert {row[1] for row in rows if row[0] == target} == kernels
-    assert one or {row[2] for row in rows} >= set(FORMATS)  # The targets share the formats out.
+    formats = {word for row in rows for word in row[2:]}
+    assert one or formats >= set(FORMATS)  # The targets share the formats out.
 
 
 @pytest.mark.parametrize(("family", "starts"), [("qwen3_moe", 1), ("deepseek_v3", 2)])
