@@ -35,6 +35,7 @@ def short_form(formats):
         ("experts", 512),
     ):
         yield op, "qwen3-30b", tokens, next(formats)
+    yield "linear", "qwen3-30b", 1, next(formats)  # so that three targets cover every format
     for op, detail in FORMATLESS.items():
         yield op, "widest", 512, detail
     yield "latent_attention", "r1", 512, 4096
