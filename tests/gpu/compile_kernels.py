@@ -31,11 +31,11 @@ def short_form(formats):
         ("gated", 1),
         ("head", 1),
         ("gated", 4),
+        ("head", 4),
         ("experts", 1),
         ("experts", 512),
     ):
         yield op, "qwen3-30b", tokens, next(formats)
-    yield "linear", "qwen3-30b", 1, next(formats)  # so that three targets cover every format
     for op, detail in FORMATLESS.items():
         yield op, "widest", 512, detail
     yield "latent_attention", "r1", 512, 4096
