@@ -10,36 +10,11 @@ namespace {
 constexpr int kMostTaps = 8, kMostSize = 128;
 constexpr float kZeros[kMostSize * kStripColumns]{};
 
-// StatePass of engine/kernels/ops.py.
-struct Pass {
-  int first, stop, source, target, cut, spare;
-};
-
 const RecurrentKernels& kernels_of(const Processor& cpu) {
   const KernelSet* set = &cpu.kernels;
   if (set == &avx512::kKernels || set == &avx512::kKernelsWithAmx) return avx512::kRecurrentKernels;
   if (set == &avx_vnni::kKernels) return avx_vnni::kRecurrentKernels;
   return set == &avx2::kKernels ? avx2::kRecurrentKernels : plain::kRecurrentKernels;
-}
-
-std::vector<Pass> read_passes(Rows<const int32_t> table, int tokens, int slots) {
-  require(table.width == 6, "a pass has six numbers");
-  std::vector<Pass> passes;
-  int covered = 0;
-  for (int i = 0; i < table.count && covered < tokens; ++i) {
-    const int32_t* row = table[i];
-    const Pass pass{row[0], row[1], row[2], row[3], row[4], row[5]};
-    require(pass.first == covered && pass.first <= pass.cut && pass.cut < pass.stop,
-            "passes must follow one another");
-    require(pass.source >= -1 && std::min(pass.target, pass.spare) >= 0 &&
-                std::max({pass.source, pass.target, pass.spare}) < slots &&
-                pass.source != pass.target,
-            "a pass must go from one slot to another");
-    covered = pass.stop;
-    passes.push_back(pass);
-  }
-  require(covered == tokens, "passes must cover the step");
-  return passes;
 }
 
 // A slot holds the convolution's last inputs, oldest first, and then every head's strips.
@@ -54,13 +29,13 @@ struct DeltaStep {
   const int history = (taps - 1) * channels, strips = size / kStripColumns;
 
   // A row before the pass's first comes from its state.
-  const float* input(const Pass& pass, int row, int column) const {
+  const float* input(const StatePass& pass, int row, int column) const {
     if (row >= pass.first) return projected[row] + column;
     if (pass.source < 0) return kZeros;
     return states[pass.source] + (row - pass.first + taps - 1) * channels + column;
   }
 
-  void convolve(const Pass& pass, int token, int part) const {
+  void convolve(const StatePass& pass, int token, int part) const {
     const int column = part * size;
     const float* inputs[kMostTaps];
     for (int tap = 0; tap < taps; ++tap) inputs[tap] = input(pass, token + tap + 1 - taps, column);
@@ -84,7 +59,7 @@ struct DeltaStep {
     rates[heads.values] = decay < -40 ? 0 : std::exp(decay);  // subnormal numbers are slow
   }
 
-  void scan(const Pass& pass, int head, int strip) const {
+  void scan(const StatePass& pass, int head, int strip) const {
     const int key = heads.tiled ? head % heads.keys : head / (heads.values / heads.keys);
     const int place = history + (head * strips + strip) * size * kStripColumns;
     const float* before = pass.source < 0 ? kZeros : states[pass.source] + place;
@@ -111,6 +86,26 @@ struct DeltaStep {
 
 }  // namespace
 
+std::vector<StatePass> read_passes(Rows<const int32_t> table, int tokens, int slots) {
+  require(table.width == 6, "a pass has six numbers");
+  std::vector<StatePass> passes;
+  int covered = 0;
+  for (int i = 0; i < table.count && covered < tokens; ++i) {
+    const int32_t* row = table[i];
+    const StatePass pass{row[0], row[1], row[2], row[3], row[4], row[5]};
+    require(pass.first == covered && pass.first <= pass.cut && pass.cut < pass.stop,
+            "passes must follow one another");
+    require(pass.source >= -1 && std::min(pass.target, pass.spare) >= 0 &&
+                std::max({pass.source, pass.target, pass.spare}) < slots &&
+                pass.source != pass.target,
+            "a pass must go from one slot to another");
+    covered = pass.stop;
+    passes.push_back(pass);
+  }
+  require(covered == tokens, "passes must cover the step");
+  return passes;
+}
+
 void delta_rule(Processor& cpu, Input projected, const DeltaHeads& heads, Output states,
                 Rows<const int32_t> table, Output mixed, Output out) {
   require(heads.keys > 0 && heads.values > 0 && heads.values % heads.keys == 0 && heads.size > 0 &&
@@ -125,7 +120,7 @@ void delta_rule(Processor& cpu, Input projected, const DeltaHeads& heads, Output
               std::ssize(heads.decay_rates) == heads.values &&
               std::ssize(heads.decay_bias) == heads.values && std::ssize(heads.norm) == heads.size,
           "the delta rule's buffers must match its heads");
-  const std::vector<Pass> passes = read_passes(table, tokens, states.count);
+  const std::vector<StatePass> passes = read_passes(table, tokens, states.count);
 
   // A long step's tasks are whole rows, and a short one's are single heads.
   const auto each_head = [&](int count, const auto& work) {
@@ -136,7 +131,7 @@ void delta_rule(Processor& cpu, Input projected, const DeltaHeads& heads, Output
   };
   const auto tasks = [&](int count) { return tokens > 8 ? tokens : tokens * count; };
   const auto convolve = each_head(step.parts, [&](int token, int part) {
-    step.convolve(*std::ranges::upper_bound(passes, token, {}, &Pass::stop), token, part);
+    step.convolve(*std::ranges::upper_bound(passes, token, {}, &StatePass::stop), token, part);
   });
   const int count = static_cast<int>(passes.size());
   // Heads come first, so that each thread gets a part of a long pass.

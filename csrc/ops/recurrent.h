@@ -5,6 +5,13 @@
 
 namespace windlass {
 
+struct StatePass {
+  int first, stop, source, target, cut, spare;
+};
+
+// Throws unless they cover that many tokens, and name only that many slots.
+std::vector<StatePass> read_passes(Rows<const int32_t> table, int tokens, int slots);
+
 struct DeltaHeads {
   int keys, values, size;
   bool tiled;
