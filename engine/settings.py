@@ -173,7 +173,7 @@ MODEL_FLAGS = (
         "deferred-experts",
         int,
         "N",
-        "add N of a token's experts one layer late: faster, but it changes the output",
+        "add N of a token's experts one layer late, which changes the output",
         ("kt-max-deferred-experts-per-token",),
     ),
 )
