@@ -1,5 +1,6 @@
 """Runs the entry points as a user would, and checks that they leave no process behind."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from engine.placement.cards import probe_gpus
 from tests.tiny_models import END_ID, VOCABULARY_SIZE, tiny_model
 
 PATIENCE = 120
+UNDER_WINE = os.name == "nt" and hasattr(ctypes.windll.ntdll, "wine_get_version")
 CPU = ("--devices", "cpu", "--threads", "1")
 _NEEDS_GPU = pytest.mark.skipif(not probe_gpus().cards, reason="needs a GPU")
 ON_CPU_OR_GPU = ["cpu,cpu", pytest.param("cuda:0,cuda:0", marks=_NEEDS_GPU)]

@@ -1,6 +1,5 @@
 """Interactive chat on a Windows console with a legacy code page."""
 
-import ctypes
 import json
 import os
 import pickle
@@ -17,6 +16,7 @@ from engine.native import native
 from tests.end_to_end.programs import (
     CPU,
     PATIENCE,
+    UNDER_WINE,
     command,
     environment,
     scripted_model,
@@ -57,7 +57,7 @@ class Console:
     def start_chat(self, model, *flags, stdout="CONOUT$"):
         path = model.write_gguf(self.folder / "модель 1.gguf")
         chat = command("chat", path, *CPU, *flags)
-        if hasattr(ctypes.windll.ntdll, "wine_get_version"):
+        if UNDER_WINE:
             chat[1:3] = "-c", CHAT_WITHOUT_ESCAPES
         pid = self.ask("start", chat, 1252, stdout)
         self.until(r"/help\. >$")

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.end_to_end.programs import CPU, await_end, environment, run, workers_of
+from tests.end_to_end.programs import CPU, UNDER_WINE, await_end, environment, run, workers_of
 from tests.server.programs import running, until
 from tests.tiny_models import tiny_model
 
@@ -90,7 +90,9 @@ def test_a_killed_server_leaves_nothing_and_its_port_can_be_used_again(model, tm
 
     tiny_model("llama", talkative=True).write_gguf(tmp_path / "other.gguf")
     folder = ("--model-dir", tmp_path, "--model-name", "other", "--inline-model-loading", "True")
-    with running(*folder, *CPU, "--context", 512, "--port", program.port) as program:
+    # Wine 8 never closes the sockets of a process that it kills just as `select` returns.
+    port = 0 if UNDER_WINE else program.port
+    with running(*folder, *CPU, "--context", 512, "--port", port) as program:
         first_workers = workers_of(program.process.pid)
         assert answer(program, model="tiny")[0] == before
         await_end(first_workers)
