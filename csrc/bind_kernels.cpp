@@ -40,6 +40,19 @@ std::span<T> span(const Array<T, 1>& array) {
 
 Vector span(const OptionalVector& array) { return array ? span(*array) : Vector(); }
 
+using ActivationFields = std::array<float, 4>;
+Activation activation(const ActivationFields& fields) {
+  return {fields[0], fields[1], fields[2], fields[3]};
+}
+
+// An expert's row of an array that has one for each of a layer's experts, if there is such an
+// array.
+Vector row_of(const std::optional<InArray>& array, int id) {
+  if (!array) return {};
+  require(id >= 0 && size_t(id) < array->shape(0), "biases and scales need a row for each expert");
+  return {rows(*array)[id], array->shape(1)};
+}
+
 // These two hold the arrays that their matrices point into.
 struct HeldMatrix {
   Matrix matrix;
@@ -47,9 +60,11 @@ struct HeldMatrix {
   Indices codebook;
 };
 
+using ExpertVectors = std::array<std::optional<InArray>, 4>;
 struct HeldBank {
   ExpertBank bank;
   std::vector<HeldMatrix> matrices;
+  ExpertVectors vectors;
 };
 
 // A list of ops, which runs without Python. Each holds the arrays that it uses.
@@ -78,18 +93,23 @@ void bind_weights(nb::module_& module) {
       .def(
           "__init__",
           [](HeldBank* self, int layer_size, const std::vector<int>& ids, Matrices gate,
-             const Matrices& up, const Matrices& down) {
-            require(up.size() == gate.size() && down.size() == gate.size(),
-                    "each expert needs three matrices");
+             const Matrices& up, const Matrices& down, const ActivationFields& how,
+             const ExpertVectors& vectors) {
+            require(
+                up.size() == gate.size() && down.size() == gate.size() && ids.size() == gate.size(),
+                "each expert needs three matrices");
             std::vector<Expert> experts;
             for (size_t i = 0; i < up.size(); ++i) {
-              experts.push_back({gate[i].matrix, up[i].matrix, down[i].matrix});
+              const auto own = [&](int which) { return row_of(vectors[which], ids[i]); };
+              const GatedPair pair{gate[i].matrix, up[i].matrix, activation(how), own(0), own(1)};
+              experts.push_back({pair, down[i].matrix, own(2), own(3).empty() ? 1 : own(3)[0]});
             }
             gate.insert(gate.end(), up.begin(), up.end());
             gate.insert(gate.end(), down.begin(), down.end());
-            new (self) HeldBank{ExpertBank(layer_size, ids, std::move(experts)), std::move(gate)};
+            new (self)
+                HeldBank{ExpertBank(layer_size, ids, std::move(experts)), std::move(gate), vectors};
           },
-          "layer_size"_a, "ids"_a, "gate"_a, "up"_a, "down"_a);
+          "layer_size"_a, "ids"_a, "gate"_a, "up"_a, "down"_a, "activation"_a, "vectors"_a);
 }
 
 void bind_processor(nb::module_& module) {
@@ -173,11 +193,28 @@ void bind_program(nb::module_& module) {
           "x"_array, "weights"_a, "bias"_array.none(), "scale"_a, "accumulate"_a, "out"_array)
       .def(
           "gated",
-          [](Program& program, InArray x, HeldMatrix gate, HeldMatrix up, OutArray out) {
-            program.ops.emplace_back(
-                [=](Processor& cpu) { gated(cpu, rows(x), gate.matrix, up.matrix, rows(out)); });
+          [](Program& program, InArray x, HeldMatrix gate, HeldMatrix up, ActivationFields how,
+             OutArray out) {
+            program.ops.emplace_back([=](Processor& cpu) {
+              gated(cpu, rows(x), {gate.matrix, up.matrix, activation(how)}, rows(out));
+            });
           },
-          "x"_array, "gate"_a, "up"_a, "out"_array)
+          "x"_array, "gate"_a, "up"_a, "activation"_a, "out"_array)
+      .def(
+          "add_normed",
+          [](Program& program, OutArray x, Array<const float, 1> weight, float eps, float scale,
+             OutArray out) {
+            program.ops.emplace_back([=](Processor& cpu) {
+              add_normed(cpu, rows(x), span(weight), eps, scale, rows(out));
+            });
+          },
+          "x"_array, "weight"_array, "eps"_a, "scale"_a, "out"_array)
+      .def(
+          "soft_cap",
+          [](Program& program, OutArray x, float cap) {
+            program.ops.emplace_back([=](Processor& cpu) { soft_cap(cpu, rows(x), cap); });
+          },
+          "x"_array, "cap"_a)
       .def(
           "attention",
           [](Program& program, OutArray qkv, int queries, int kv_heads, int size, float scale,

@@ -100,8 +100,7 @@ void ExpertService::run_split(const Request& request, const std::byte* slot, flo
     std::copy_n(row, hidden_, &rows_[count++ * hidden_]);
   }
   const int rows = inner_ - first;
-  gated(cpu_, {rows_.data(), count, hidden_}, bank[place].gate.slice(first, rows),
-        bank[place].up.slice(first, rows), {out, count, rows});
+  gated(cpu_, {rows_.data(), count, hidden_}, bank[place].slice(first, rows), {out, count, rows});
 }
 
 void ExpertService::run_choices(const Request& request, const std::byte* slot, int first, int stop,

@@ -31,7 +31,7 @@ struct Slots {
       const int pair = static_cast<uint32_t>(order[slot]);
       place[slot] = static_cast<int>(order[slot] >> 32);
       token[slot] = pair / experts.width;
-      weight[slot] = weights[token[slot]][pair % experts.width];
+      weight[slot] = weights[token[slot]][pair % experts.width] * bank[place[slot]].scale;
     }
   }
 };
@@ -80,26 +80,29 @@ struct Mixture {
     const EachPiece gating(cpu, inputs, gates, [&](const Piece& piece) {
       const Expert& expert = *experts[piece.block];
       const TokenBlock& rows = inner_blocks[piece.block];
-      multiply_gated(cpu, inputs, expert.gate, expert.up, piece,
-                     inner.rows(rows.first, rows.count));
+      multiply_gated(cpu, inputs, expert, piece, inner.rows(rows.first, rows.count));
     });
     const Activations gated(cpu, cpu.inner_inputs, inner, inner_blocks, {&experts[0]->down, 1});
 
     each_wave(blocks, out.width, kProductFloats, [&](int first, int size) {
       const auto passes = std::span(downs).subspan(first, size);
-      if (first > 0) return add_down_products(gated, blocks, passes);
-      add_down_products(gated, blocks, passes, inputs.stage(), gating.stage(), gated.stage());
+      if (first > 0) return add_down_products(gated, blocks, experts, passes);
+      add_down_products(gated, blocks, experts, passes, inputs.stage(), gating.stage(),
+                        gated.stage());
     });
   }
 
   template <class... Earlier>
   void add_down_products(const Activations& gated, std::span<const TokenBlock> blocks,
-                         std::span<const Pass> passes, const Earlier&... earlier) const {
+                         const Expert* const* experts, std::span<const Pass> passes,
+                         const Earlier&... earlier) const {
     const auto wave = blocks.subspan(passes[0].block, passes.size());
     const int start = wave[0].first, count = slots_of(wave);
     if (wave.size() == 1) {
       const EachPiece adding(cpu, gated, passes, [&](const Piece& piece) {
-        add(gated.multiply(*passes[0].matrix, piece), start, piece.first_row);
+        const Output products = gated.multiply(*passes[0].matrix, piece);
+        add_bias(cpu, experts[piece.block]->down_bias, piece, products);
+        add(products, start, piece.first_row);
       });
       return cpu.run({earlier..., adding.stage()});
     }
@@ -109,9 +112,10 @@ struct Mixture {
                           stride};
     const EachPiece multiplying(cpu, gated, passes, [&](const Piece& piece) {
       const TokenBlock& block = wave[piece.pass];
-      gated.multiply_into(
-          *passes[piece.pass].matrix, piece,
-          products.rows(block.first - start, block.count).columns(piece.first_row, piece.rows));
+      const Output part =
+          products.rows(block.first - start, block.count).columns(piece.first_row, piece.rows);
+      gated.multiply_into(*passes[piece.pass].matrix, piece, part);
+      add_bias(cpu, experts[piece.block]->down_bias, piece, part);
     });
     // A task owns some columns of the output and adds every expert to them, in a fixed order.
     const int step = round_up(divide_up(out.width, cpu.pool.threads()), 64);
@@ -146,6 +150,12 @@ ExpertBank::ExpertBank(int layer_size, std::span<const int> ids, std::vector<Exp
     require(alike(expert.gate, first.gate) && alike(expert.up, first.up) &&
                 alike(expert.down, first.down),
             "a bank's experts must have the same shapes and formats");
+    const auto fits = [](Vector bias, const Matrix& matrix) {
+      return bias.empty() || std::ssize(bias) == matrix.rows;
+    };
+    require(fits(expert.gate_bias, expert.gate) && fits(expert.up_bias, expert.up) &&
+                fits(expert.down_bias, expert.down),
+            "an expert's biases must match its matrices");
     places_.at(ids[place]) = place;
   }
 }

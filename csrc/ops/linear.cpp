@@ -22,15 +22,16 @@ void linear(Processor& cpu, Input x, std::span<const Matrix> weights, Vector bia
     const size_t which = piece.pass % weights.size();
     const int column = columns[which] + piece.first_row, first = blocks[piece.block].first;
     const Output product = inputs.multiply(weights[which], piece);
+    if (!bias.empty()) add_bias(cpu, bias.subspan(columns[which]), piece, product);
     for (int i = 0; i < product.count; ++i) {
-      if (!bias.empty()) cpu.kernels.scale_into(&bias[column], 1, true, piece.rows, product[i]);
       cpu.kernels.scale_into(product[i], scale, accumulate, piece.rows, out[first + i] + column);
     }
   });
   cpu.run({inputs.stage(), products.stage()});
 }
 
-void gated(Processor& cpu, Input x, const Matrix& gate, const Matrix& up, Output out) {
+void gated(Processor& cpu, Input x, const GatedPair& pair, Output out) {
+  const Matrix &gate = pair.gate, &up = pair.up;
   require(out.is(x.count, gate.rows) && up.rows == gate.rows,
           "a gated product's outputs must match its weights");
   Table<TokenBlock> blocks(&cpu.notes);
@@ -42,7 +43,7 @@ void gated(Processor& cpu, Input x, const Matrix& gate, const Matrix& up, Output
   const Activations inputs(cpu, cpu.inputs, x, blocks, readers);
   const EachPiece products(cpu, inputs, passes, [&](const Piece& piece) {
     const TokenBlock& tokens = blocks[piece.block];
-    multiply_gated(cpu, inputs, gate, up, piece, out.rows(tokens.first, tokens.count));
+    multiply_gated(cpu, inputs, pair, piece, out.rows(tokens.first, tokens.count));
   });
   cpu.run({inputs.stage(), products.stage()});
 }

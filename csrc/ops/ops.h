@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "csrc/activation_kernels.h"
 #include "csrc/mailbox.h"
 #include "csrc/ops/processor.h"
 
@@ -33,8 +34,25 @@ using Input = Rows<const float>;
 using Output = Rows<float>;
 using Vector = std::span<const float>;
 
-struct Expert {
-  Matrix gate, up, down;
+// Two matrices, and how their products are joined.
+struct GatedPair {
+  Matrix gate, up;
+  Activation activation{};
+  Vector gate_bias{}, up_bias{};  // both empty for none
+
+  GatedPair slice(int first_row, int count) const {
+    const auto part = [&](Vector bias) {
+      return bias.empty() ? bias : bias.subspan(first_row, count);
+    };
+    return {gate.slice(first_row, count), up.slice(first_row, count), activation, part(gate_bias),
+            part(up_bias)};
+  }
+};
+
+struct Expert : GatedPair {
+  Matrix down;
+  Vector down_bias{};  // empty for none
+  float scale = 1;
 };
 
 // Some of a layer's experts, which all have the same shapes and formats.
@@ -85,9 +103,12 @@ void dequantise_rows(Processor&, const Matrix&, std::span<const int32_t> rows, f
 void take_rows(Processor&, Input x, std::span<const int32_t> rows, Output);
 void add(Processor&, Input x, Output);
 void rms_norm(Processor&, Input x, Vector weight, float eps, Output);
+// Overwrites `x`.
+void add_normed(Processor&, Output x, Vector weight, float eps, float scale, Output);
+void soft_cap(Processor&, Output x, float cap);
 void linear(Processor&, Input x, std::span<const Matrix> weights, Vector bias, float scale,
             bool accumulate, Output);
-void gated(Processor&, Input x, const Matrix& gate, const Matrix& up, Output);
+void gated(Processor&, Input x, const GatedPair&, Output);
 // `x` and `out` have a row for each token and head, and `weights` a multiple of 32 for each head.
 void linear_by_head(Processor&, Input x, const Matrix& weights, int heads, Output);
 // `kv` has a row for each page.

@@ -1,5 +1,7 @@
 #include "csrc/ops/products.h"
 
+#include "csrc/ops/per_set.h"
+
 namespace windlass {
 namespace {
 
@@ -168,11 +170,21 @@ Bytes Pieces::reads(Claim claim) const {
   return {rows.data, rows.rows * rows.row_bytes};
 }
 
-void multiply_gated(const Processor& cpu, const Activations& x, const Matrix& gate,
-                    const Matrix& up, const Piece& piece, Output out) {
-  const Output gates = x.multiply(gate, piece, 0), ups = x.multiply(up, piece, 1);
+void multiply_gated(const Processor& cpu, const Activations& x, const GatedPair& pair,
+                    const Piece& piece, Output out) {
+  const Output gates = x.multiply(pair.gate, piece, 0), ups = x.multiply(pair.up, piece, 1);
+  add_bias(cpu, pair.gate_bias, piece, gates);
+  add_bias(cpu, pair.up_bias, piece, ups);
+  const auto activate = KERNELS_OF(cpu, kActivationKernels).activate;
   for (int i = 0; i < gates.count; ++i) {
-    cpu.kernels.swiglu(gates[i], ups[i], piece.rows, out[i] + piece.first_row);
+    activate(pair.activation, gates[i], ups[i], piece.rows, out[i] + piece.first_row);
+  }
+}
+
+void add_bias(const Processor& cpu, Vector bias, const Piece& piece, Output products) {
+  if (bias.empty()) return;
+  for (int i = 0; i < products.count; ++i) {
+    cpu.kernels.scale_into(&bias[piece.first_row], 1, true, piece.rows, products[i]);
   }
 }
 

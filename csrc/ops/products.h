@@ -111,8 +111,11 @@ struct EachPiece {
   Work work;
 };
 
-// Writes the piece's columns of silu(gate . x) * (up . x), to a row of `out` for each token.
-void multiply_gated(const Processor&, const Activations&, const Matrix& gate, const Matrix& up,
-                    const Piece&, Output out);
+// Writes the piece's columns of the gated values, to a row of `out` for each token.
+void multiply_gated(const Processor&, const Activations&, const GatedPair&, const Piece&,
+                    Output out);
+
+// Adds the piece's part of a bias, if there is one, to each row of its products.
+void add_bias(const Processor&, Vector bias, const Piece&, Output products);
 
 }  // namespace windlass

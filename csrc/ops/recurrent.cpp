@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "csrc/ops/per_set.h"
 #include "csrc/recurrent_kernels.h"
 
 namespace windlass {
@@ -11,10 +12,7 @@ constexpr int kMostTaps = 8, kMostSize = 128;
 constexpr float kZeros[kMostSize * kStripColumns]{};
 
 const RecurrentKernels& kernels_of(const Processor& cpu) {
-  const KernelSet* set = &cpu.kernels;
-  if (set == &avx512::kKernels || set == &avx512::kKernelsWithAmx) return avx512::kRecurrentKernels;
-  if (set == &avx_vnni::kKernels) return avx_vnni::kRecurrentKernels;
-  return set == &avx2::kKernels ? avx2::kRecurrentKernels : plain::kRecurrentKernels;
+  return KERNELS_OF(cpu, kRecurrentKernels);
 }
 
 // A slot holds the convolution's last inputs, oldest first, and then every head's strips.

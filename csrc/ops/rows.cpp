@@ -1,5 +1,6 @@
 // Ops that treat each row alone.
 #include "csrc/ops/ops.h"
+#include "csrc/ops/per_set.h"
 
 namespace windlass {
 namespace {
@@ -37,6 +38,26 @@ void rms_norm(Processor& cpu, Input x, Vector weight, float eps, Output out) {
           "a norm's widths must match, and be a multiple of 32");
   cpu.each_row(x.count, x.width, [&](int row) {
     cpu.kernels.rms_norm(x[row], weight.data(), eps, out.width, out[row]);
+  });
+}
+
+void add_normed(Processor& cpu, Output x, Vector weight, float eps, float scale, Output out) {
+  require(out.is(x.count, x.width) && std::ssize(weight) == x.width && x.width % kGroup == 0,
+          "a norm's widths must match, and be a multiple of 32");
+  cpu.each_row(x.count, x.width, [&](int row) {
+    cpu.kernels.rms_norm(x[row], weight.data(), eps, x.width, x[row]);
+    cpu.kernels.scale_into(out[row], 1, true, x.width, x[row]);
+    cpu.kernels.scale_into(x[row], scale, false, x.width, out[row]);
+  });
+}
+
+void soft_cap(Processor& cpu, Output x, float cap) {
+  constexpr int kRun = 8192;  // a row of logits is worth sharing out
+  const int runs = divide_up(x.width, kRun);
+  cpu.each_row(x.count * runs, std::min(x.width, kRun), [&](int task) {
+    const int first = task % runs * kRun;
+    KERNELS_OF(cpu, kActivationKernels)
+        .soft_cap(cap, std::min(kRun, x.width - first), x[task / runs] + first);
   });
 }
 

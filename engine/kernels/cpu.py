@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import astuple
 from itertools import accumulate, compress
 
 import numpy as np
@@ -16,6 +17,8 @@ from engine.kernels.mapped_files import MappedFiles
 from engine.kernels.ops import (
     NO_DEFERRAL,
     PAGE_TOKENS,
+    SWIGLU,
+    Activation,
     Batch,
     Deferral,
     DeltaHeads,
@@ -105,17 +108,21 @@ class CpuOps:
         projections = weights.gate, weights.up, weights.down
         matrices = self._load([projection[expert] for projection in projections for expert in ids])
         gate, up, down = (matrices[i * len(ids) : (i + 1) * len(ids)] for i in range(3))
-        return self.bank_from(weights.count, ids, gate, up, down)
+        return self.bank_from(weights, ids, gate, up, down)
 
     def router(
-        self, stored: StoredTensor, gating: Gating, bank: native.ExpertBank
+        self,
+        stored: StoredTensor,
+        gating: Gating,
+        bank: native.ExpertBank,
+        bias: np.ndarray | None = None,
     ) -> Callable[[np.ndarray, Routing], None]:
         weights = [self.matrix(stored)]
         weights[0].forbid_rounding()  # which would change the choice of experts
 
         def route(x: np.ndarray, out: Routing) -> None:
             logits = self.buffer("router_logits", len(x), stored.shape[0])
-            self.linear(x, weights, logits)
+            self.linear(x, weights, logits, bias=bias)
             self.route(logits, gating, out)
 
         return route
@@ -133,7 +140,14 @@ class CpuOps:
         name = "Q4_512" if format.shares_scales else format.name
         return native.Matrix(self.processor, name, data, rows, columns, codebook(format))
 
-    bank_from = native.ExpertBank
+    def bank_from(
+        self, weights: ExpertWeights, ids: Sequence[int], *gate_up_down: Sequence[native.Matrix]
+    ) -> native.ExpertBank:
+        """Those of the experts, on matrices that are already loaded."""
+        gate, up, down = gate_up_down
+        vectors = weights.vectors.map(lambda each: self.dequantise(each).reshape(weights.count, -1))
+        activation = astuple(weights.activation)
+        return native.ExpertBank(weights.count, ids, gate, up, down, activation, vectors)
 
     def place(self, arrays: Sequence[np.ndarray]) -> None:
         """Put each pool's rows of some matrices on its NUMA node.
@@ -216,6 +230,14 @@ class CpuOps:
     def norm_parts(self, x: np.ndarray, weights: Sequence[np.ndarray], eps: float) -> None:
         self._program.norm_parts(x, weights, eps)
 
+    def add_normed(
+        self, x: np.ndarray, weight: np.ndarray, eps: float, scale: float, out: np.ndarray
+    ) -> None:
+        self._program.add_normed(x, weight, eps, scale, out)
+
+    def soft_cap(self, x: np.ndarray, cap: float) -> None:
+        self._program.soft_cap(x, cap)
+
     def linear(
         self,
         x: np.ndarray,
@@ -228,8 +250,15 @@ class CpuOps:
     ) -> None:
         self._program.linear(x, weights, bias, scale, accumulate, out)
 
-    def gated(self, x: np.ndarray, gate: native.Matrix, up: native.Matrix, out: np.ndarray) -> None:
-        self._program.gated(x, gate, up, out)
+    def gated(
+        self,
+        x: np.ndarray,
+        gate: native.Matrix,
+        up: native.Matrix,
+        out: np.ndarray,
+        activation: Activation = SWIGLU,
+    ) -> None:
+        self._program.gated(x, gate, up, astuple(activation), out)
 
     def attention(
         self, qkv: np.ndarray, heads: Heads, kv: np.ndarray, batch: Batch, out: np.ndarray

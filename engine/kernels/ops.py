@@ -6,6 +6,7 @@ x * (127 / max|x|) to the nearest even integer, with a scale of max|x| / 127. Pr
 weights take them as floats. Past SMALL_STEP tokens, both sides may be 16-bit floats instead.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -161,12 +162,54 @@ class Routing:
 
 
 @dataclass(frozen=True)
+class Activation:
+    """How a gate's and an up product join: g * sigmoid(gain * g + cubic * g**3) * (u + shift).
+
+    g is the gate's, cut off above at `limit`, and u is the other, cut off on both sides.
+    """
+
+    gain: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+    @property
+    def clamps(self) -> bool:
+        return self.limit < math.inf
+
+
+SWIGLU = Activation()
+# GELU in its form with tanh, which is a sigmoid at another scale.
+GEGLU = Activation(gain=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+
+
+class ExpertVectors(NamedTuple):
+    """Each has a row for each expert, or is None: as StoredTensors, or loaded as float32.
+
+    They are small, and so stay on the device for all experts.
+    """
+
+    gate_bias: Any = None  # with `up_bias`
+    up_bias: Any = None
+    down_bias: Any = None
+    scale: Any = None  # of the expert's output
+
+    def map(self, function: Callable[[Any], Any]) -> "ExpertVectors":
+        return ExpertVectors(*(None if each is None else function(each) for each in self))
+
+
+NO_VECTORS = ExpertVectors()
+
+
+@dataclass(frozen=True)
 class ExpertWeights:
     """One matrix for each expert. Within a tuple, all have one shape and format."""
 
     gate: tuple[StoredTensor, ...]
     up: tuple[StoredTensor, ...]
     down: tuple[StoredTensor, ...]
+    activation: Activation = SWIGLU
+    vectors: ExpertVectors = NO_VECTORS
 
     @property
     def count(self) -> int:
@@ -241,9 +284,12 @@ class Ops(Protocol):
     def expert_bank(self, weights: ExpertWeights, top_k: int, share: ExpertShare) -> ExpertBank: ...
 
     def router(
-        self, stored: StoredTensor, gating: Gating, bank: ExpertBank
+        self, stored: StoredTensor, gating: Gating, bank: ExpertBank, bias: Buffer | None = None
     ) -> Callable[[Operand, Routing], None]:
-        """Return the op that routes to the bank. Its result may come only with `mix_experts`."""
+        """Return the op that routes to the bank. Its result may come only with `mix_experts`.
+
+        `bias` is added to the logits. The op's input need not be the experts'.
+        """
 
     def kv_pages(self, pages: int, heads: Heads | LatentHeads) -> KvPages:
         """Room for the float16 keys and values of `pages` times PAGE_TOKENS tokens.
@@ -285,6 +331,12 @@ class Ops(Protocol):
     def norm_parts(self, x: Buffer, weights: Sequence[Buffer], eps: float) -> None:
         """RMS-norm adjacent runs of each row in place, from its start, a run for each vector."""
 
+    def add_normed(self, x: Buffer, weight: Buffer, eps: float, scale: float, out: Buffer) -> None:
+        """out = scale * (out + the RMS norm of float32 `x`), which may be overwritten"""
+
+    def soft_cap(self, x: Buffer, cap: float) -> None:
+        """x = cap * tanh(x / cap)"""
+
     def linear(
         self,
         x: Operand,
@@ -297,8 +349,10 @@ class Ops(Protocol):
     ) -> None:
         """Write or add scale * (x @ W.T + bias), where W is `weights` stacked by rows."""
 
-    def gated(self, x: Operand, gate: Matrix, up: Matrix, out: Operand) -> None:
-        """out = silu(x @ gate.T) * (x @ up.T)"""
+    def gated(
+        self, x: Operand, gate: Matrix, up: Matrix, out: Operand, activation: Activation = SWIGLU
+    ) -> None:
+        """out = activation(x @ gate.T, x @ up.T)"""
 
     def attention(self, qkv: Buffer, heads: Heads, kv: KvPages, batch: Batch, out: Operand) -> None:
         """Norm and rotate queries and keys, store keys and values, and attend causally.

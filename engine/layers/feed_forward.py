@@ -6,6 +6,8 @@ from functools import partial
 
 from engine.kernels.ops import (
     NO_DEFERRAL,
+    SWIGLU,
+    Activation,
     Batch,
     Buffer,
     Deferral,
@@ -28,6 +30,7 @@ class GatedMlp:
     down: StoredTensor
     residual_scale: float = 1.0
     output_gate: StoredTensor | None = None  # [1, hidden]; its sigmoid scales the result
+    activation: Activation = SWIGLU
 
     @property
     def width(self) -> int:
@@ -55,7 +58,7 @@ class GatedMlp:
 
         def add(normed: Operand, hidden: Buffer) -> None:
             inner = ops.operand("inner", hidden.shape[0], self.width)
-            ops.gated(normed, gate, up, inner)
+            ops.gated(normed, gate, up, inner, self.activation)
             if output_gate:
                 gates = ops.buffer("gates", hidden.shape[0], 1)
                 ops.linear(normed, output_gate, gates)
@@ -76,11 +79,12 @@ class MixtureOfExperts:
     gating_bias: StoredTensor | None = None
     shared: GatedMlp | None = None  # the experts that every token uses, behind the same norm
     deferral: Deferral = NO_DEFERRAL
+    router_bias: StoredTensor | None = None  # of the logits
 
     def dense_tensors(self) -> tuple[StoredTensor, ...]:
-        bias = (self.gating_bias,) if self.gating_bias else ()
+        vectors = filter(None, (self.gating_bias, self.router_bias, *self.experts.vectors))
         shared = self.shared.dense_tensors()[1:] if self.shared else ()
-        return self.norm.weight, self.router, *bias, *shared
+        return self.norm.weight, self.router, *vectors, *shared
 
     def shard(self, share: Share) -> "MixtureOfExperts":
         """Every rank routes. The placement deals out whole experts."""
@@ -92,7 +96,8 @@ class MixtureOfExperts:
         bias = ops.vector(self.gating_bias) if self.gating_bias else None
         add_shared = self.shared.load_matrices(ops) if self.shared else None
         bank = ops.expert_bank(self.experts, self.top_k, allotment.experts)
-        route = ops.router(self.router, replace(self.gating, bias=bias), bank)
+        router_bias = ops.vector(self.router_bias) if self.router_bias else None
+        route = ops.router(self.router, replace(self.gating, bias=bias), bank, router_bias)
 
         def apply(hidden: Buffer, batch: Batch) -> Routing:
             tokens = hidden.shape[0]

@@ -26,10 +26,14 @@ from engine.kernels.gpu.launch import Alias
 from engine.kernels.gpu.memory import Workspace, round_up
 from engine.kernels.gpu.mixtures import FixedLayer
 from engine.kernels.ops import (
+    GEGLU,
     NO_DEFERRAL,
     PAGE_TOKENS,
+    SWIGLU,
+    Activation,
     Batch,
     DeltaHeads,
+    ExpertVectors,
     Gating,
     Heads,
     LatentHeads,
@@ -48,12 +52,27 @@ class Widths:
     experts: int
     top_k: int
     expert_inner: int
+    activation: Activation = SWIGLU
+    vectors: tuple[str, ...] = ()  # of ExpertVectors
 
 
 MODELS = {
     "qwen3-30b": Widths(2048, 32, 4, 128, 6144, 128, 8, 768),
     "granite": Widths(1024, 16, 8, 64, 1536, 32, 8, 512),
     "r1": Widths(7168, 128, 1, 128, 2048, 256, 8, 2048),
+    "gpt-oss": Widths(
+        2880,
+        64,
+        8,
+        64,
+        2880,
+        128,
+        4,
+        2880,
+        Activation(1.702, limit=7, shift=1),
+        ("gate_bias", "up_bias", "down_bias"),
+    ),
+    "gemma4": Widths(2816, 16, 8, 256, 2112, 128, 8, 704, GEGLU, ("scale",)),
     "widest": Widths(7168, 16, 2, 256, 18432, 384, 8, 2048),
 }
 POOL_BYTES = 1 << 30
@@ -135,7 +154,8 @@ class Catalogue:
             self.workspace.operand("x", tokens, w.hidden),
         )
         matrix, gating = self._matrix(format, w.experts, w.hidden), Gating(True)
-        router = routers.Router(matrix, gating, routing.Gate.of(gating, w.experts, w.top_k))
+        bias = self.allocate((w.experts,), "float32") if "gate_bias" in w.vectors else None
+        router = routers.Router(matrix, gating, routing.Gate.of(gating, w.experts, w.top_k), bias)
         product = routers.logits(
             tuning, x, [router], [self.workspace.buffer("logits", tokens, w.experts)]
         )
@@ -148,7 +168,9 @@ class Catalogue:
         x = self.workspace.operand("x", tokens, w.hidden)
         out = self.workspace.operand("inner", tokens, w.dense_inner)
         operations = 4 * tokens * w.hidden * w.dense_inner
-        return Work(dense.gated(tuning, x, gate, up, out), 2 * len(gate.data), operations)
+        return Work(
+            dense.gated(tuning, x, gate, up, out, w.activation), 2 * len(gate.data), operations
+        )
 
     def experts(self, tuning, w, tokens, format):
         up = self._matrix(format, w.expert_inner, w.hidden)
@@ -156,12 +178,17 @@ class Catalogue:
         each = len(up.data)
         count = min(w.experts, POOL_BYTES // (3 * each))
         layout = experts.SlotLayout(
-            w.experts, w.top_k, w.hidden, w.expert_inner, each, 2 * each, 3 * each
+            w.experts, w.top_k, w.hidden, w.expert_inner, each, 2 * each, 3 * each, w.activation
         )
+        rows = self.allocate((w.experts, max(w.hidden, w.expert_inner)), "float32")
+        vectors = ExpertVectors(**dict.fromkeys(w.vectors, rows))
         first = 1 if self.device == "meta" else self._take(count * 3 * each).data_ptr()
         table = (first + torch.arange(w.experts) % count * 3 * each).to(self.device)
         layer = FixedLayer(
-            experts.ExpertType(layout, kinds, (up.codebook,) * 3), table, table.sign(), w.experts
+            experts.ExpertType(layout, kinds, (up.codebook,) * 3, vectors),
+            table,
+            table.sign(),
+            w.experts,
         )
         x = self.workspace.operand("x", tokens, w.hidden)
         out, pairs = self.workspace.buffer("y", tokens, w.hidden), tokens * w.top_k
@@ -244,6 +271,8 @@ class Catalogue:
                 ),
                 routing.route(logits, gating, self._routing(w, tokens)),
                 rows.take_rows(hidden, first, taken),
+                rescaling.add_normed(hidden, hidden[0], 1e-6, 0.5, taken),
+                rescaling.soft_cap(logits, 30.0),
                 rows.clear(taken),
                 addition.add(hidden, taken),
                 rows.copy(hidden, taken, hidden.numel()),

@@ -42,6 +42,7 @@ def short_form(formats):
     yield from (("delta_rule", "qwen3-30b", tokens, 128) for tokens in (1, 512))
     yield "attention", "widest", 1, FORMATLESS["attention"]
     yield "all_reduce", "qwen3-30b", 1, 2
+    yield "experts", "gpt-oss", 1, "MXFP4"
     yield from (("router", "qwen3-30b", tokens, "BF16") for tokens in (1, 4))
 
 
@@ -51,7 +52,8 @@ def full_form():
             yield op, "qwen3-30b", tokens, format
         yield "latent_attention", "r1", tokens, 4096
         for model in MODELS:
-            yield from ((op, model, tokens, "Q4_K") for op in PRODUCTS)
+            format = "Q4_K" if MODELS[model].expert_inner % 256 == 0 else "MXFP4"
+            yield from ((op, model, tokens, format) for op in PRODUCTS)
             yield from ((op, model, tokens, detail) for op, detail in FORMATLESS.items())
 
 

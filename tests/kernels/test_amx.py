@@ -74,7 +74,7 @@ def test_long_rows_go_through_several_panels(ops, tmp_path):
 def test_routers_are_not_rounded(ops, tmp_path):
     rng = np.random.default_rng(0)
     stored, weights = reference.random_tensor(tmp_path, FORMATS["BF16"], (512, 64), rng)
-    route = ops.router(stored, Gating(False), ops.bank_from(512, [], [], [], []))
+    route = ops.router(stored, Gating(False), None)
     x = rng.standard_normal((20, 64), np.float32)
     out = Routing(np.empty((20, 8), np.int32), np.empty((20, 8), np.float32))
 

@@ -23,7 +23,7 @@ from engine.kernels.gpu.mixtures import ExpertBank, Mixtures
 from engine.kernels.gpu.operands import Operand
 from engine.kernels.gpu.peers import Peers
 from engine.kernels.gpu.recurrent import delta_rule
-from engine.kernels.gpu.rescaling import norm_parts, sigmoid_gate
+from engine.kernels.gpu.rescaling import add_normed, norm_parts, sigmoid_gate, soft_cap
 from engine.kernels.gpu.routers import fuse_norms
 from engine.kernels.gpu.routing import route
 from engine.kernels.gpu.tiles import Tuning
@@ -33,6 +33,8 @@ from engine.kernels.ops import (
     NO_DEFERRAL,
     PAGE_TOKENS,
     SMALL_STEP,
+    SWIGLU,
+    Activation,
     Batch,
     Deferral,
     DeltaHeads,
@@ -119,9 +121,13 @@ class GpuOps:
         return bank
 
     def router(
-        self, stored: StoredTensor, gating: Gating, bank: ExpertBank
+        self,
+        stored: StoredTensor,
+        gating: Gating,
+        bank: ExpertBank,
+        bias: torch.Tensor | None = None,
     ) -> Callable[[Operand, Routing], None]:
-        router = self.mixtures.add_router(stored, gating, bank)
+        router = self.mixtures.add_router(stored, gating, bank, bias)
         return lambda x, out: self.mixtures.route(self._trace, router, bank, x, out)
 
     def row_decoder(
@@ -194,6 +200,14 @@ class GpuOps:
     def norm_parts(self, x: torch.Tensor, weights: Sequence[torch.Tensor], eps: float) -> None:
         self._trace.add(*norm_parts(x, weights, eps))
 
+    def add_normed(
+        self, x: torch.Tensor, weight: torch.Tensor, eps: float, scale: float, out: torch.Tensor
+    ) -> None:
+        self._trace.add(add_normed(x, weight, eps, scale, out))
+
+    def soft_cap(self, x: torch.Tensor, cap: float) -> None:
+        self._trace.add(soft_cap(x, cap))
+
     def linear(
         self,
         x: Operand,
@@ -206,8 +220,10 @@ class GpuOps:
     ) -> None:
         self._trace.add(*dense.linear(self.tuning, x, weights, out, bias, scale, accumulate))
 
-    def gated(self, x: Operand, gate: Matrix, up: Matrix, out: Operand) -> None:
-        self._trace.add(*dense.gated(self.tuning, x, gate, up, out))
+    def gated(
+        self, x: Operand, gate: Matrix, up: Matrix, out: Operand, activation: Activation = SWIGLU
+    ) -> None:
+        self._trace.add(*dense.gated(self.tuning, x, gate, up, out, activation))
 
     def attention(
         self, qkv: torch.Tensor, heads: Heads, kv: torch.Tensor, batch: Batch, out: Operand

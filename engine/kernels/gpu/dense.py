@@ -12,6 +12,7 @@ from engine.kernels.gpu.launch import Launch, launch
 from engine.kernels.gpu.operands import Operand, float_rows, store_operand, to_half
 from engine.kernels.gpu.products import product
 from engine.kernels.gpu.tiles import Tuning, ceil_div
+from engine.kernels.ops import SWIGLU, Activation
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def linear_kernel(
 
 
 @triton.jit
-def gated_tile(
+def gate_and_up(
     x: Operand,
     x_rows: tl.tensor,
     matrices: tl.tuple,
@@ -108,8 +109,8 @@ def gated_tile(
     OUTPUTS: tl.constexpr,
     TYPES: tl.constexpr,
     TILE: tl.constexpr,
-) -> tl.tensor:
-    """silu(gate) * up, for a tile of rows from `first`"""
+) -> tl.tuple:
+    """The two products, for a tile of rows from `first`"""
     GATE: tl.constexpr = TYPES[0]
     UP: tl.constexpr = TYPES[1]
     if GATE == UP:  # one product reads the activations for both
@@ -124,7 +125,23 @@ def gated_tile(
         up_rows = row_addresses(matrices[1], rows, OUTPUTS, UP)
         gate = product(x, x_rows, gate_rows, codebooks[0].to(tl.int64), GATE, TILE)
         up = product(x, x_rows, up_rows, codebooks[1].to(tl.int64), UP, TILE)
-    return gate / (1 + tl.exp(tl.minimum(-gate, 80.0))) * up
+    return gate, up
+
+
+@triton.jit
+def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION.clamps:
+        LIMIT: tl.constexpr = ACTIVATION.limit
+        gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    if ACTIVATION.shift != 0:
+        up += ACTIVATION.shift
+    opening = gate
+    if ACTIVATION.cubic != 0:
+        opening = gate * (gate * gate * ACTIVATION.cubic + ACTIVATION.gain)
+    elif ACTIVATION.gain != 1:
+        opening = gate * ACTIVATION.gain
+    return gate / (1 + tl.exp(tl.minimum(-opening, 80.0))) * up
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -135,13 +152,16 @@ def gated_kernel(
     out: Operand,
     tokens: tl.tensor,
     OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     TYPES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     token, tile = _share(tokens, TILE)
     first, x_rows = tile * TILE.rows, tl.where(token < tokens, token, -1)
-    y = gated_tile(x, x_rows, matrices, codebooks, first, OUTPUTS, TYPES, TILE)
-    store_operand(out, y, token, token < tokens, first, OUTPUTS, OUTPUTS)
+    gate, up = gate_and_up(x, x_rows, matrices, codebooks, first, OUTPUTS, TYPES, TILE)
+    store_operand(
+        out, activate(gate, up, ACTIVATION), token, token < tokens, first, OUTPUTS, OUTPUTS
+    )
 
 
 def linear(
@@ -180,7 +200,14 @@ def linear(
     return [sized(size) for size in (tokens, *tuning.sizes_to_compile(tokens))]
 
 
-def gated(tuning: Tuning, x: Operand, gate: Matrix, up: Matrix, out: Operand) -> list[Launch]:
+def gated(
+    tuning: Tuning,
+    x: Operand,
+    gate: Matrix,
+    up: Matrix,
+    out: Operand,
+    activation: Activation = SWIGLU,
+) -> list[Launch]:
     tokens = len(float_rows(x))
 
     def sized(size: int) -> Launch:
@@ -190,6 +217,7 @@ def gated(tuning: Tuning, x: Operand, gate: Matrix, up: Matrix, out: Operand) ->
             (ceil_div(gate.outputs, tile.rows) * ceil_div(tokens, tile.tokens) * (size == tokens),),
             *(x, (gate.data, up.data), (gate.codebook, up.codebook), out, tokens),
             OUTPUTS=gate.outputs,
+            ACTIVATION=activation,
             TYPES=(gate.kind, up.kind),
             early=not tile.tensor_cores,
             **tile.options,

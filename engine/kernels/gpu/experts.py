@@ -3,7 +3,6 @@
 A table gives each expert's address. An entry below 1 means that this GPU does not run it.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +10,9 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.formats import Format
 from engine.kernels.gpu.decoders import RowType, row_type
-from engine.kernels.gpu.dense import gated_tile, row_addresses
+from engine.kernels.gpu.dense import activate, gate_and_up, row_addresses
+from engine.kernels.gpu.kit import Kit
 from engine.kernels.gpu.launch import Launch, launch
 from engine.kernels.gpu.memory import Workspace, round_up
 from engine.kernels.gpu.operands import Operand, store_operand
@@ -21,12 +20,24 @@ from engine.kernels.gpu.products import gemv
 from engine.kernels.gpu.ptx import await_inputs, load_words, nanoseconds
 from engine.kernels.gpu.tiles import Tuning, ceil_div
 from engine.kernels.gpu.workspace import ALIGNMENT
-from engine.kernels.ops import SMALL_STEP, Deferral, ExpertWeights, Routing
+from engine.kernels.ops import (
+    NO_VECTORS,
+    SMALL_STEP,
+    SWIGLU,
+    Activation,
+    Deferral,
+    ExpertVectors,
+    ExpertWeights,
+    Routing,
+)
 
 
 @dataclass(frozen=True)
 class SlotLayout:
-    """A slot holds one expert's three matrices as they lie in the file, the gate first."""
+    """A slot holds one expert's three matrices as they lie in the file, the gate first.
+
+    Kernels are compiled for it, so it also has the activation that joins them.
+    """
 
     experts: int
     top_k: int
@@ -35,6 +46,7 @@ class SlotLayout:
     up_at: int
     down_at: int
     size: int
+    activation: Activation = SWIGLU
 
     @property
     def offsets(self) -> tuple[int, int, int]:
@@ -46,9 +58,8 @@ class SlotLayout:
         inner, hidden = gate.shape
         size = round_up(weights.bytes_each, ALIGNMENT)
         # Rows come in 32s, so each matrix starts on 32 bytes.
-        return SlotLayout(
-            weights.count, top_k, hidden, inner, gate.nbytes, gate.nbytes + up.nbytes, size
-        )
+        offsets = gate.nbytes, gate.nbytes + up.nbytes
+        return SlotLayout(weights.count, top_k, hidden, inner, *offsets, size, weights.activation)
 
 
 @dataclass(frozen=True)
@@ -58,16 +69,16 @@ class ExpertType:
     layout: SlotLayout
     kinds: tuple[RowType, ...]
     codebooks: tuple[torch.Tensor, ...]
+    vectors: ExpertVectors = NO_VECTORS
 
     @staticmethod
-    def of(
-        weights: ExpertWeights, top_k: int, codebook: Callable[[Format], torch.Tensor]
-    ) -> "ExpertType":
+    def of(weights: ExpertWeights, top_k: int, kit: Kit) -> "ExpertType":
         firsts = weights.gate[0], weights.up[0], weights.down[0]
         return ExpertType(
             SlotLayout.of(weights, top_k),
             tuple(row_type(each.format, each.shape[1]) for each in firsts),
-            tuple(codebook(each.format) for each in firsts),
+            tuple(kit.codebook(each.format) for each in firsts),
+            weights.vectors.map(lambda each: kit.place(kit.cpu.dequantise(each))),
         )
 
 
@@ -80,6 +91,7 @@ class Mixture:
     scale: float
     out: torch.Tensor
     deferral: Deferral
+    router_input: Operand | None = None  # unless the caller routed by itself
 
     def carry(self, workspace: Workspace) -> torch.Tensor | None:
         """Where deferred sums wait."""
@@ -114,8 +126,10 @@ def add_sums(
 @triton.jit
 def gated_rows(
     x: Operand,
+    expert: tl.tensor,
     address: tl.tensor,
     codebooks: tl.tuple,
+    vectors: ExpertVectors,
     pairs: tl.tensor,
     wanted: tl.tensor,
     first: tl.tensor,
@@ -128,8 +142,24 @@ def gated_rows(
     matrices = address, address + LAYOUT.up_at
     x_rows = tl.where(wanted, pairs // LAYOUT.top_k, -1)
     INNER: tl.constexpr = LAYOUT.inner
-    y = gated_tile(x, x_rows, matrices, codebooks, first, INNER, TYPES, TILE)
-    store_operand(out, y, pairs, wanted, first, INNER, INNER)
+    gate, up = gate_and_up(x, x_rows, matrices, codebooks, first, INNER, TYPES, TILE)
+    if vectors.gate_bias is not None:
+        at = expert * INNER + tl.minimum(first + tl.arange(0, TILE.rows), INNER - 1)[None, :]
+        gate += tl.load(vectors.gate_bias + at)
+        up += tl.load(vectors.up_bias + at)
+    store_operand(out, activate(gate, up, LAYOUT.activation), pairs, wanted, first, INNER, INNER)
+
+
+@triton.jit
+def finish_down(
+    y: tl.tensor, vectors: ExpertVectors, expert: tl.tensor, rows: tl.tensor, HIDDEN: tl.constexpr
+) -> tl.tensor:
+    """Apply the bias and scale to down products, to whose shape `expert` and `rows` broadcast."""
+    if vectors.down_bias is not None:
+        y += tl.load(vectors.down_bias + expert * HIDDEN + tl.minimum(rows, HIDDEN - 1))
+    if vectors.scale is not None:
+        y *= tl.load(vectors.scale + expert)
+    return y
 
 
 @triton.jit
@@ -137,6 +167,7 @@ def expert_gated_kernel(
     x: Operand,
     table: tl.tensor,
     codebooks: tl.tuple,
+    vectors: ExpertVectors,
     routed: tl.tensor,
     out: Operand,
     LAYOUT: tl.constexpr,
@@ -144,10 +175,24 @@ def expert_gated_kernel(
     TILE: tl.constexpr,
 ) -> None:
     await_inputs()
-    address = tl.load(table + tl.load(routed + tl.program_id(1)))
+    expert = tl.load(routed + tl.program_id(1))
+    address = tl.load(table + expert)
     if address > 0:
         pairs, first = tl.program_id(1) + tl.arange(0, 1), tl.program_id(0) * TILE.rows
-        gated_rows(x, address, codebooks, pairs, pairs >= 0, first, out, LAYOUT, TYPES, TILE)
+        gated_rows(
+            x,
+            expert,
+            address,
+            codebooks,
+            vectors,
+            pairs,
+            pairs >= 0,
+            first,
+            out,
+            LAYOUT,
+            TYPES,
+            TILE,
+        )
 
 
 @triton.jit(do_not_specialize=["prompt_choices", "collects"])
@@ -155,6 +200,7 @@ def expert_down_kernel(
     inner: Operand,
     table: tl.tensor,
     codebook: tl.tensor,
+    vectors: ExpertVectors,
     routed: tl.tensor,
     weights: tl.tensor,
     scale: tl.tensor,
@@ -182,6 +228,7 @@ def expert_down_kernel(
     down = tl.where(held, address + LAYOUT.down_at, stand_in.to(tl.int64))
     addresses = row_addresses(down, tl.where(held, rows[:, None], 0), HIDDEN, TYPE)
     y = gemv(inner, pairs[:, :, None], addresses[:, :, None], codebook.to(tl.int64), TYPE, TILE)
+    y = finish_down(y, vectors, expert, rows[:, None], HIDDEN)
     y, later = tl.where(held, weight * y, 0.0), 0.0
     if carry is not None:
         later = scale * tl.sum(tl.where(choice < prompt_choices, 0.0, y), 1)
@@ -207,7 +254,7 @@ def gated(
     return launch(
         expert_gated_kernel,
         (ceil_div(layout.inner, tile.rows), work.routing.experts.numel()),
-        *(work.x, table, kind.codebooks[:2], work.routing.experts, inner),
+        *(work.x, table, kind.codebooks[:2], kind.vectors, work.routing.experts, inner),
         LAYOUT=layout,
         TYPES=kind.kinds[:2],
         early=True,
@@ -229,8 +276,8 @@ def down(
     return launch(
         expert_down_kernel,
         (ceil_div(layout.hidden, tile.rows), len(work.out)),
-        *(inner, table, kind.codebooks[2], routing.experts, routing.weights, float(work.scale)),
-        *(*work.sum_arguments(workspace), clock),
+        *(inner, table, kind.codebooks[2], kind.vectors, routing.experts, routing.weights),
+        *(float(work.scale), *work.sum_arguments(workspace), clock),
         LAYOUT=layout,
         TYPE=kind.kinds[2],
         early=True,

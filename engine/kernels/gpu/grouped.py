@@ -10,12 +10,20 @@ import triton
 import triton.language as tl
 
 from engine.kernels.gpu.dense import row_addresses
-from engine.kernels.gpu.experts import ExpertType, Mixture, add_sums, gated_rows, inner_operand
+from engine.kernels.gpu.experts import (
+    ExpertType,
+    Mixture,
+    add_sums,
+    finish_down,
+    gated_rows,
+    inner_operand,
+)
 from engine.kernels.gpu.launch import Launch, launch
 from engine.kernels.gpu.memory import Workspace
 from engine.kernels.gpu.operands import Operand, to_half
 from engine.kernels.gpu.products import product
 from engine.kernels.gpu.tiles import Tuning, ceil_div
+from engine.kernels.ops import ExpertVectors
 
 _SCANNED_PAIRS = tl.constexpr(4096)
 _COMBINED_COLUMNS = tl.constexpr(1024)
@@ -95,6 +103,7 @@ def grouped_gated_kernel(
     wave: tl.tensor,
     x: Operand,
     codebooks: tl.tuple,
+    vectors: ExpertVectors,
     out: Operand,
     LAYOUT: tl.constexpr,
     TYPES: tl.constexpr,
@@ -104,7 +113,9 @@ def grouped_gated_kernel(
     expert, pairs, wanted = group_tile(groups, waves, wave, tile, LAYOUT.experts, TILE.tokens)
     if expert < LAYOUT.experts:
         address = tl.load(table + expert)
-        gated_rows(x, address, codebooks, pairs, wanted, first, out, LAYOUT, TYPES, TILE)
+        gated_rows(
+            x, expert, address, codebooks, vectors, pairs, wanted, first, out, LAYOUT, TYPES, TILE
+        )
 
 
 @triton.jit(do_not_specialize=["wave"])
@@ -115,6 +126,7 @@ def grouped_down_kernel(
     wave: tl.tensor,
     inner: Operand,
     codebook: tl.tensor,
+    vectors: ExpertVectors,
     weights: tl.tensor,
     results: tl.tensor,
     LAYOUT: tl.constexpr,
@@ -128,6 +140,7 @@ def grouped_down_kernel(
         addresses = row_addresses(tl.load(table + expert) + LAYOUT.down_at, rows, HIDDEN, TYPE)
         x_rows = tl.where(wanted, pairs, -1)
         y = product(inner, x_rows, addresses, codebook.to(tl.int64), TYPE, TILE)
+        y = finish_down(y, vectors, expert, rows[None, :], HIDDEN)
         y *= RESULT_SCALE * tl.load(weights + pairs)[:, None]
         at = results + pairs[:, None].to(tl.int64) * HIDDEN + rows[None, :]
         tl.store(at, to_half(y), wanted[:, None] & (rows < HIDDEN)[None, :])
@@ -214,7 +227,7 @@ class Grouped:
             launch(
                 grouped_gated_kernel,
                 (ceil_div(layout.inner, gated.rows), tiles),
-                *(*chosen, work.x, kind.codebooks[:2], self._inner),
+                *(*chosen, work.x, kind.codebooks[:2], kind.vectors, self._inner),
                 LAYOUT=layout,
                 TYPES=kind.kinds[:2],
                 **gated.options,
@@ -222,7 +235,8 @@ class Grouped:
             launch(
                 grouped_down_kernel,
                 (ceil_div(layout.hidden, down.rows), tiles),
-                *(*chosen, self._inner, kind.codebooks[2], work.routing.weights, self.results),
+                *(*chosen, self._inner, kind.codebooks[2], kind.vectors),
+                *(work.routing.weights, self.results),
                 LAYOUT=layout,
                 TYPE=kind.kinds[2],
                 **down.options,

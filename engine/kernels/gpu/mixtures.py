@@ -1,7 +1,7 @@
 """Mixtures of experts on a GPU: all in VRAM, or cached from RAM."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -66,11 +66,12 @@ class Mixtures:
         self.cache: ExpertCache | None = None
         # The routing that the next mixture's planning kernel is to fill in.
         self._unrouted: Routing | None = None
+        self._router_input: Operand | None = None
         self._cpu_defers = False
         self._compiled: set[object] = set()
 
     def add_layer(self, weights: ExpertWeights, top_k: int, share: ExpertShare) -> ExpertBank:
-        kit, kind = self._kit, ExpertType.of(weights, top_k, self._kit.codebook)
+        kit, kind = self._kit, ExpertType.of(weights, top_k, self._kit)
         layout, table = kind.layout, np.zeros(weights.count, np.int64)
         slots = kit.arena.allocate((len(share.held), layout.size), "uint8")
         table[share.held] = slots.data_ptr() + layout.size * np.arange(len(slots))
@@ -83,10 +84,12 @@ class Mixtures:
         self.cache = self.cache or ExpertCache(kit, layout)
         return self.cache.add_layer(weights, kind, share, table)
 
-    def add_router(self, stored: StoredTensor, gating: Gating, layer: ExpertBank) -> Router:
+    def add_router(
+        self, stored: StoredTensor, gating: Gating, layer: ExpertBank, bias: torch.Tensor | None
+    ) -> Router:
         layout = layer.kind.layout
         router = Router(
-            self._kit.matrix(stored), gating, Gate.of(gating, layout.experts, layout.top_k)
+            self._kit.matrix(stored), gating, Gate.of(gating, layout.experts, layout.top_k), bias
         )
         if isinstance(layer, CachedLayer):
             layer.router = router
@@ -100,7 +103,7 @@ class Mixtures:
         x: Operand,
         out: Routing,
     ) -> None:
-        tokens, kit = len(out.experts), self._kit
+        tokens, kit, self._router_input = len(out.experts), self._kit, x
         if isinstance(layer, CachedLayer) and tokens <= SMALL_STEP:
             self._unrouted = out
             return
@@ -122,6 +125,7 @@ class Mixtures:
                 "experts can be deferred only among cached layers, or among fixed ones"
             )
         routes, self._unrouted, self._cpu_defers = self._unrouted is work.routing, None, cached
+        work, self._router_input = replace(work, router_input=self._router_input), None
         if isinstance(layer, CachedLayer):
             assert self.cache
             self.cache.mix(trace, layer, work, routes, meanwhile)

@@ -1,4 +1,4 @@
-"""Ops that rescale activations in place: gates, and norms of parts of a row."""
+"""Ops that rescale activations in place: gates, norms and the soft cap."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -71,3 +71,53 @@ def norm_parts(x: torch.Tensor, weights: Sequence[torch.Tensor], eps: float) -> 
         )
         for weight, stop in zip(weights, accumulate(map(len, weights)), strict=True)
     ]
+
+
+@triton.jit
+def add_normed_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    weights = tl.load(weight + columns, inside, 0.0)
+    await_inputs()
+    values, before = tl.load(x + at, inside, 0.0), tl.load(out + at, inside, 0.0)
+    values *= inverse_rms(tl.sum(values * values), eps, WIDTH)
+    tl.store(out + at, scale * (before + values * weights), inside)
+
+
+def add_normed(
+    x: torch.Tensor, weight: torch.Tensor, eps: float, scale: float, out: torch.Tensor
+) -> Launch:
+    """Not fused, since every rank must get the same bits."""
+    tokens, width = x.shape
+    return launch(
+        add_normed_kernel,
+        (tokens,),
+        *(x, weight, float(eps), float(scale), out),
+        WIDTH=width,
+        warps=row_warps(width),
+        fused=False,
+        early=True,
+    )
+
+
+@triton.jit(do_not_specialize=["count"])
+def soft_cap_kernel(x: tl.tensor, cap: tl.tensor, count: tl.tensor) -> None:
+    at = tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS)
+    await_inputs()
+    values = tl.load(x + at, at < count, 0.0)
+    # A comparison, unlike a minimum, lets a NaN through.
+    twice = 2 * values / cap
+    power = tl.exp(tl.where(twice > 80.0, 80.0, twice))
+    tl.store(x + at, (power - 1) / (power + 1) * cap, at < count)
+
+
+def soft_cap(x: torch.Tensor, cap: float) -> Launch:
+    grid = (ceil_div(x.numel(), _COLUMNS.value),)
+    return launch(soft_cap_kernel, grid, x, float(cap), x.numel(), early=True)

@@ -26,9 +26,12 @@ class Router:
     matrix: Matrix
     gating: Gating
     gate: Gate
+    bias: torch.Tensor | None = None  # of the logits
 
     def is_like(self, other: "Router") -> bool:
-        mine, theirs = ((r.matrix.kind, r.gate, r.gating.bias is None) for r in (self, other))
+        mine, theirs = (
+            (r.matrix.kind, r.gate, r.gating.bias is None, r.bias is None) for r in (self, other)
+        )
         return mine == theirs
 
 
@@ -38,6 +41,7 @@ def routers_kernel(
     first: tl.tensor,
     second: tl.tensor,
     codebook: tl.tensor,
+    biases: tl.tuple,
     outs: tl.tuple,
     tokens: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -52,6 +56,9 @@ def routers_kernel(
         tl.where(token < tokens, token, -1),
     )
     y = product(x, x_rows, addresses, codebook.to(tl.int64), TYPE, TILE)
+    if biases is not None:
+        bias = tl.where(tl.program_id(2) == 0, biases[0], biases[1])
+        y += tl.load(bias + rows, rows < EXPERTS)[None, :]
     at = (
         tl.where(tl.program_id(2) == 0, outs[0], outs[1]) + token[:, None] * EXPERTS + rows[None, :]
     )
@@ -66,6 +73,7 @@ def normed_routers_kernel(
     eps: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
+    biases: tl.tuple,
     outs: tl.tuple,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -81,7 +89,10 @@ def normed_routers_kernel(
     squares, logit = tl.split(tl.sum(tl.join(values * values, values * weights * row), 1))
     inverse, only = inverse_rms(squares, eps, WIDTH), tl.arange(0, 1)
     if expert >= 0:
-        tl.store(tl.where(tl.program_id(1) == 0, outs[0], outs[1]) + expert + only, logit * inverse)
+        logit *= inverse
+        if biases is not None:
+            logit += tl.load(tl.where(tl.program_id(1) == 0, biases[0], biases[1]) + expert)
+        tl.store(tl.where(tl.program_id(1) == 0, outs[0], outs[1]) + expert + only, logit)
     elif tl.program_id(1) == 0:
         store_operand(normed, values * inverse[:, None] * weights, only, only == 0, 0, WIDTH, WIDTH)
 
@@ -100,7 +111,7 @@ def fuse_norms(segments: Sequence[list[Launch]]) -> None:
 
 
 def _normed(norm: Launch, product: Launch) -> Launch | None:
-    x, first, second, _, outs, tokens = product.arguments
+    x, first, second, _, biases, outs, tokens = product.arguments
     dtype, width = _PLAIN.get(product.constants["TYPE"].name), product.constants["TYPE"].inputs
     if norm.kernel is not rms_norm_kernel or norm.arguments[2] is not x:
         return None
@@ -110,7 +121,7 @@ def _normed(norm: Launch, product: Launch) -> Launch | None:
     return launch(
         normed_routers_kernel,
         (1 + product.constants["EXPERTS"], product.grid[2]),
-        *(*norm.arguments, first.view(dtype), second.view(dtype), outs),
+        *(*norm.arguments, first.view(dtype), second.view(dtype), biases, outs),
         WIDTH=width,
         warps=row_warps(width),
         early=True,
@@ -123,12 +134,14 @@ def logits(
     """For one router, or in a small step for two that are alike."""
     (tokens, experts), matrix = outs[0].shape, routers[0].matrix
     if tokens > SMALL_STEP:
-        return dense.linear(tuning, x, [matrix], outs[0], None, 1.0, False)[0]
+        return dense.linear(tuning, x, [matrix], outs[0], routers[0].bias, 1.0, False)[0]
     tile = tuning.linear(tokens, matrix.kind, experts, stacked=False)
+    biases = None if routers[0].bias is None else (routers[0].bias, routers[-1].bias)
     return launch(
         routers_kernel,
         (ceil_div(experts, tile.rows), ceil_div(tokens, tile.tokens), len(routers)),
-        *(x, matrix.data, routers[-1].matrix.data, matrix.codebook, (outs[0], outs[-1]), tokens),
+        *(x, matrix.data, routers[-1].matrix.data, matrix.codebook, biases),
+        *((outs[0], outs[-1]), tokens),
         EXPERTS=experts,
         TYPE=matrix.kind,
         early=True,

@@ -55,7 +55,7 @@ struct Inputs {
   ExpertBank bank(int format_index, int experts) {
     std::vector<Expert> list;
     for (int i = 0; i < experts; ++i) {
-      list.push_back({matrix(format_index, 96, 64), matrix(format_index, 96, 64),
+      list.push_back({{matrix(format_index, 96, 64), matrix(format_index, 96, 64)},
                       matrix(format_index, 64, 96)});
     }
     std::vector<int> ids(experts);

@@ -21,6 +21,7 @@ from engine.kernels.gpu.experts import SlotLayout, gated_rows
 from engine.kernels.gpu.operands import Operand
 from engine.kernels.gpu.ptx import await_inputs
 from engine.kernels.gpu.rounds import Link
+from engine.kernels.ops import ExpertVectors
 
 # A program has this many times 16 bytes on their way.
 _VECTORS = tl.constexpr(1024)
@@ -143,6 +144,7 @@ def fetching_gated_kernel(
     link: Link,
     x: Operand,
     codebooks: tl.tuple,
+    vectors: ExpertVectors,
     routed: tl.tensor,
     out: Operand,
     LAYOUT: tl.constexpr,
@@ -172,7 +174,20 @@ def fetching_gated_kernel(
         address = tl.load(desk.table + expert)
         if (address > 0) & ((expert != split) | (first < split_row)):
             pairs = pair + tl.arange(0, 1)
-            gated_rows(x, address, codebooks, pairs, pairs >= 0, first, out, LAYOUT, TYPES, TILE)
+            gated_rows(
+                x,
+                expert,
+                address,
+                codebooks,
+                vectors,
+                pairs,
+                pairs >= 0,
+                first,
+                out,
+                LAYOUT,
+                TYPES,
+                TILE,
+            )
 
 
 @triton.jit

@@ -76,7 +76,7 @@ class LargeSteps:
             buffer("gpu.foreseen_weights", tokens, top_k),
         )
         return [
-            routers.logits(self._kit.tuning, work.x, [layer.router], [logits]),
+            routers.logits(self._kit.tuning, work.router_input or work.x, [layer.router], [logits]),
             route(logits, layer.router.gating, routing),
             grouped.count(routing.experts, self._forecast),
         ]

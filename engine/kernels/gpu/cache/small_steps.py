@@ -98,7 +98,8 @@ class SmallSteps:
             fused=False,
             early=True,
         )
-        return [routers.logits(self._kit.tuning, work.x, used, logits), plan] if used else [plan]
+        x = work.router_input or work.x
+        return [routers.logits(self._kit.tuning, x, used, logits), plan] if used else [plan]
 
     def _source(self, layer: CachedLayer) -> Alias | torch.Tensor:
         """With nothing pinned there are no fetches, and any pointer will do."""
@@ -128,7 +129,7 @@ class SmallSteps:
             fetching.fetching_gated_kernel,
             (FETCHERS + ceil_div(kind.layout.inner, tile.rows) * routed.numel(),),
             *(desk, self._source(layer), self.mailbox.link),
-            *(work.x, kind.codebooks[:2], routed, inner),
+            *(work.x, kind.codebooks[:2], kind.vectors, routed, inner),
             LAYOUT=kind.layout,
             BOX=self.mailbox.box,
             FETCHERS=FETCHERS,

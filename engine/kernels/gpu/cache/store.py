@@ -40,7 +40,7 @@ class Store:
             [cpu.matrix_from(array, each[0].format, each[0].shape) for array in self._arrays[i::3]]
             for i, each in enumerate(projections)
         )
-        self.bank = cpu.bank_from(weights.count, list(share.on_host), *matrices)
+        self.bank = cpu.bank_from(weights, list(share.on_host), *matrices)
 
     @property
     def all_pinned(self) -> bool:
