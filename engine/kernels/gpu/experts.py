@@ -147,7 +147,8 @@ def gated_rows(
         at = expert * INNER + tl.minimum(first + tl.arange(0, TILE.rows), INNER - 1)[None, :]
         gate += tl.load(vectors.gate_bias + at)
         up += tl.load(vectors.up_bias + at)
-    store_operand(out, activate(gate, up, LAYOUT.activation), pairs, wanted, first, INNER, INNER)
+    ACTIVATION: tl.constexpr = LAYOUT.activation
+    store_operand(out, activate(gate, up, ACTIVATION), pairs, wanted, first, INNER, INNER)
 
 
 @triton.jit
