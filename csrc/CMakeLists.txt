@@ -8,11 +8,13 @@ add_library(windlass_kernels STATIC
   ops/experts.cpp
   ops/latent_attention.cpp
   ops/linear.cpp
+  ops/pooling.cpp
   ops/processor.cpp
   ops/products.cpp
   ops/recurrent.cpp
   ops/routing.cpp
-  ops/rows.cpp)
+  ops/rows.cpp
+  ops/selection.cpp)
 target_link_libraries(windlass_kernels PUBLIC windlass_platform)
 
 function(add_instruction_set name)

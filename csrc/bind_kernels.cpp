@@ -10,7 +10,7 @@
 
 #include "csrc/bindings.h"
 #include "csrc/expert_service.h"
-#include "csrc/ops/recurrent.h"
+#include "csrc/ops/indexer.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -53,6 +53,11 @@ Vector row_of(const std::optional<InArray>& array, int id) {
   return {rows(*array)[id], array->shape(1)};
 }
 
+template <class T>
+Rows<T> rows(const std::optional<Array<T, 2>>& array) {
+  return array ? rows(*array) : Rows<T>{};
+}
+
 // These two hold the arrays that their matrices point into.
 struct HeldMatrix {
   Matrix matrix;
@@ -65,6 +70,26 @@ struct HeldBank {
   ExpertBank bank;
   std::vector<HeldMatrix> matrices;
   ExpertVectors vectors;
+};
+
+// One layer's pooled keys, as a step sees them.
+struct HeldKeys {
+  std::array<int, 4> sizes;
+  bool overlaps, interleaved;
+  std::array<OptionalVector, 3> vectors;
+  float eps;
+  Array<Half, 2> pages;
+  Indices index, sequence;
+  Array<const int32_t, 2> page_table;
+  InArray rotation;
+
+  Pooling pooling() const {
+    const auto [size, group, first_turned, turned] = sizes;
+    const auto& [norm, norm_bias, gate_bias] = vectors;
+    return {size,        group,      overlaps,        first_turned,    turned,
+            interleaved, span(norm), span(norm_bias), span(gate_bias), eps};
+  }
+  Batch batch() const { return {span(index), span(sequence), rows(page_table), rows(rotation)}; }
 };
 
 // A list of ops, which runs without Python. Each holds the arrays that it uses.
@@ -144,6 +169,12 @@ void bind_processor(nb::module_& module) {
 }
 
 void bind_program(nb::module_& module) {
+  nb::class_<HeldKeys>(module, "PooledKeys")
+      .def(nb::init<std::array<int, 4>, bool, bool, std::array<OptionalVector, 3>, float,
+                    Array<Half, 2>, Indices, Indices, Array<const int32_t, 2>, InArray>(),
+           "sizes"_a, "overlaps"_a, "interleaved"_a, "vectors"_array, "eps"_a, "pages"_array,
+           "index"_array, "sequence"_array, "page_table"_array, "rotation"_array);
+
   nb::class_<Program>(module, "Program")
       .def(nb::init<Processor&>(), "processor"_a, nb::keep_alive<1, 2>())
       .def(
@@ -250,6 +281,26 @@ void bind_program(nb::module_& module) {
           "queries"_array, "latents"_array, "sizes"_a, "scale"_a, "interleaved"_a, "norm"_array,
           "eps"_a, "keys"_a, "values"_a, "kv"_array, "index"_array, "sequence"_array,
           "page_table"_array, "rotation"_array, "out"_array)
+      .def(
+          "pool_keys",
+          [](Program& program, InArray projected, HeldKeys keys, std::optional<OutArray> states,
+             std::optional<Array<const int32_t, 2>> passes) {
+            program.ops.emplace_back([=](Processor& cpu) {
+              pool_keys(cpu, rows(projected), keys.pooling(), rows(keys.pages), rows(states),
+                        rows(passes), keys.batch());
+            });
+          },
+          "projected"_array, "keys"_a, "states"_array.none(), "passes"_array.none())
+      .def(
+          "select_keys",
+          [](Program& program, OutArray queries, std::optional<InArray> weights,
+             OptionalVector query_norm, HeldKeys keys, Array<int32_t, 2> out) {
+            program.ops.emplace_back([=](Processor& cpu) {
+              select_keys(cpu, rows(queries), rows(weights), span(query_norm), keys.pooling(),
+                          rows(keys.pages), keys.batch(), rows(out));
+            });
+          },
+          "queries"_array, "weights"_array.none(), "query_norm"_array.none(), "keys"_a, "out"_array)
       .def(
           "delta_rule",
           [](Program& program, InArray projected, std::array<int, 3> sizes, bool tiled,

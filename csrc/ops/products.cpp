@@ -170,6 +170,25 @@ Bytes Pieces::reads(Claim claim) const {
   return {rows.data, rows.rows * rows.row_bytes};
 }
 
+Output multiply_alone(const Processor& cpu, const Matrix& matrix, Input x, void* packed,
+                      int thread) {
+  const int stride = round_up(matrix.rows, kMaxTileRows) + 16;
+  const Output out{cpu.block(thread, 0), x.count, matrix.rows, stride};
+  const float* rows[kMaxBlockTokens];
+  const void* inputs[kMaxBlockTokens];
+  for (int i = 0; i < x.count; ++i) inputs[i] = rows[i] = x[i];
+  if (packed) {
+    for (int first = 0; first < x.count; first += kAmxPackTokens) {
+      matrix.format->packing->pack(rows + first, first, x.count, matrix.columns, packed);
+    }
+    inputs[0] = packed;
+  }
+  (packed ? matrix.format->multiply_amx : matrix.format->multiply)(
+      matrix,
+      {0, matrix.rows, 0, inputs, x.count, out.data, size_t(stride), cpu.workspace(thread)});
+  return out;
+}
+
 void multiply_gated(const Processor& cpu, const Activations& x, const GatedPair& pair,
                     const Piece& piece, Output out) {
   const Output gates = x.multiply(pair.gate, piece, 0), ups = x.multiply(pair.up, piece, 1);

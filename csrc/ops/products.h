@@ -111,6 +111,10 @@ struct EachPiece {
   Work work;
 };
 
+// One thread's product with a matrix of floats, into its first block of results. With `packed`,
+// which has room for `x`, it runs on AMX.
+Output multiply_alone(const Processor&, const Matrix&, Input x, void* packed, int thread);
+
 // Writes the piece's columns of the gated values, to a row of `out` for each token.
 void multiply_gated(const Processor&, const Activations&, const GatedPair&, const Piece&,
                     Output out);

@@ -26,7 +26,9 @@ from engine.kernels.ops import (
     ExpertWeights,
     Gating,
     Heads,
+    IndexHeads,
     LatentHeads,
+    Pooling,
     Routing,
 )
 from engine.native import native
@@ -50,6 +52,21 @@ def _as_bytes(array: np.ndarray) -> np.ndarray:
     if not array.flags.c_contiguous:
         raise ValueError("only contiguous arrays can be copied")
     return array.reshape(-1).view(np.uint8)
+
+
+def _native_keys(pooling: Pooling, pages: np.ndarray, batch: Batch) -> native.PooledKeys:
+    return native.PooledKeys(
+        (pooling.size, pooling.group, pooling.turned.start, len(pooling.turned)),
+        pooling.overlaps,
+        pooling.interleaved,
+        (pooling.norm, pooling.norm_bias, pooling.gate_bias),
+        pooling.eps,
+        pages,
+        batch.index,
+        batch.sequence,
+        batch.page_table,
+        batch.rotation,
+    )
 
 
 class CpuOps:
@@ -127,7 +144,9 @@ class CpuOps:
 
         return route
 
-    def kv_pages(self, pages: int, heads: Heads | LatentHeads) -> np.ndarray:
+    def kv_pages(self, pages: int, heads: Heads | LatentHeads | Pooling) -> np.ndarray:
+        if isinstance(heads, Pooling):
+            return self.allocate((pages, heads.page_keys * heads.size), "uint16")
         if isinstance(heads, LatentHeads):
             width = heads.latent + heads.rotated
         else:
@@ -306,6 +325,34 @@ class CpuOps:
             batch.page_table,
             batch.rotation,
             out,
+        )
+
+    def pool_keys(
+        self,
+        projected: np.ndarray,
+        pooling: Pooling,
+        pages: np.ndarray,
+        states: np.ndarray | None,
+        batch: Batch,
+    ) -> None:
+        self._program.pool_keys(
+            projected, _native_keys(pooling, pages, batch), states, batch.passes
+        )
+
+    def select_keys(
+        self,
+        queries: np.ndarray,
+        weights: np.ndarray,
+        heads: IndexHeads,
+        pages: np.ndarray,
+        batch: Batch,
+    ) -> None:
+        self._program.select_keys(
+            queries,
+            weights if heads.weighted else None,
+            heads.query_norm,
+            _native_keys(heads.keys, pages, batch),
+            batch.selected,
         )
 
     def delta_rule(

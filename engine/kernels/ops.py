@@ -50,6 +50,9 @@ class Batch:
     lengths: Sequence[int] = ()
     # int32 [sequences, 6]: a StatePass for each, then zeros. Only for recurrent layers.
     passes: Buffer = None
+    # int32 [tokens, kept]: the groups of keys that the last `select_keys` chose, in their order.
+    # A token that sees no more than `kept` whole groups takes them all, and its row is unused.
+    selected: Buffer = None
 
 
 class StatePass(NamedTuple):
@@ -102,6 +105,42 @@ class LatentHeads:
     eps: float
     keys: Matrix  # [queries * latent, plain]
     values: Matrix  # [queries * value, latent]
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How each group of adjacent tokens becomes one key. A token's row starts [values | gates].
+
+    With a `gate_bias`, each column's mean is weighted by the softmax of gate + bias. Without, rows
+    have no gates. With a `norm_bias`, each token's values pass a layer norm first. Without, the
+    mean passes an RMS norm. The key is rotated as the group's first token is.
+    """
+
+    size: int  # a multiple of 32, at most 512
+    group: int
+    norm: Buffer  # float32 [size]
+    eps: float
+    norm_bias: Buffer | None = None
+    gate_bias: Buffer | None = None  # float32, a token's gates for each place in a group
+    # If true, values and gates have two halves: one for the next group's key, one for their own.
+    overlaps: bool = False
+    turned: range = range(0)  # the columns that are rotated: none, or as many as Batch.rotation has
+    interleaved: bool = False  # as in Heads
+
+    @property
+    def page_keys(self) -> int:
+        """A key lies in the page of its group's last token."""
+        return -(-PAGE_TOKENS // self.group)
+
+
+@dataclass(frozen=True)
+class IndexHeads:
+    """A key's score is the sum over heads of weight * max(0, query @ key)."""
+
+    queries: int  # at most 128, each rotated as the keys are
+    keys: Pooling  # of a size up to 256
+    weighted: bool  # or else all weights are 1
+    query_norm: Buffer | None = None  # as in Heads, with the keys' eps
 
 
 @dataclass(frozen=True)
@@ -291,7 +330,7 @@ class Ops(Protocol):
         `bias` is added to the logits. The op's input need not be the experts'.
         """
 
-    def kv_pages(self, pages: int, heads: Heads | LatentHeads) -> KvPages:
+    def kv_pages(self, pages: int, heads: Heads | LatentHeads | Pooling) -> KvPages:
         """Room for the float16 keys and values of `pages` times PAGE_TOKENS tokens.
 
         It is a Buffer with a row for each page, so that pages can be copied out and back.
@@ -373,6 +412,23 @@ class Ops(Protocol):
 
         A token's row is the last columns of `latents`. Both inputs may be overwritten. Short spans
         absorb `heads.keys` into their queries, and long ones expand the cache into heads.
+        """
+
+    def pool_keys(
+        self, projected: Buffer, pooling: Pooling, pages: KvPages, states: Buffer, batch: Batch
+    ) -> None:
+        """Store the keys of the groups that the step completes. `projected` is float32.
+
+        `states` is None for groups of one. Else it is float32, and a slot has [values | gates |
+        rotation] for one token fewer than a key is made of.
+        """
+
+    def select_keys(
+        self, queries: Buffer, weights: Buffer, heads: IndexHeads, pages: KvPages, batch: Batch
+    ) -> None:
+        """Fill `batch.selected` with each token's best keys; of equals, the earliest.
+
+        The heads' weights are the last columns of `weights`. `queries` may be overwritten.
         """
 
     def delta_rule(

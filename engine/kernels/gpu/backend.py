@@ -22,10 +22,12 @@ from engine.kernels.gpu.kit import Kit
 from engine.kernels.gpu.mixtures import ExpertBank, Mixtures
 from engine.kernels.gpu.operands import Operand
 from engine.kernels.gpu.peers import Peers
+from engine.kernels.gpu.pooling import pool_keys
 from engine.kernels.gpu.recurrent import delta_rule
 from engine.kernels.gpu.rescaling import add_normed, norm_parts, sigmoid_gate, soft_cap
 from engine.kernels.gpu.routers import fuse_norms
 from engine.kernels.gpu.routing import route
+from engine.kernels.gpu.selection import select_keys
 from engine.kernels.gpu.tiles import Tuning
 from engine.kernels.gpu.wait_choice import preferred_wait
 from engine.kernels.gpu.waits import Trace
@@ -43,7 +45,9 @@ from engine.kernels.ops import (
     ExpertWeights,
     Gating,
     Heads,
+    IndexHeads,
     LatentHeads,
+    Pooling,
     Routing,
 )
 from engine.weights import StoredTensor
@@ -143,9 +147,11 @@ class GpuOps:
 
         return decode
 
-    def kv_pages(self, pages: int, heads: Heads | LatentHeads) -> torch.Tensor:
+    def kv_pages(self, pages: int, heads: Heads | LatentHeads | Pooling) -> torch.Tensor:
         if isinstance(heads, LatentHeads):
             page: tuple[int, ...] = PAGE_TOKENS, heads.latent + heads.rotated
+        elif isinstance(heads, Pooling):
+            page = heads.page_keys, heads.size
         else:
             page = 2 * heads.kv, PAGE_TOKENS, heads.size
         self._kv.append(self.allocate((pages, *page), "float16"))
@@ -241,6 +247,26 @@ class GpuOps:
     ) -> None:
         arguments = queries, latents, heads, kv, batch, out
         self._trace.add(*latent_attention.attend(self.tuning, self._workspace, *arguments))
+
+    def pool_keys(
+        self,
+        projected: torch.Tensor,
+        pooling: Pooling,
+        pages: torch.Tensor,
+        states: torch.Tensor | None,
+        batch: Batch,
+    ) -> None:
+        self._trace.add(*pool_keys(projected, pooling, pages, states, batch))
+
+    def select_keys(
+        self,
+        queries: torch.Tensor,
+        weights: torch.Tensor,
+        heads: IndexHeads,
+        pages: torch.Tensor,
+        batch: Batch,
+    ) -> None:
+        self._trace.add(*select_keys(self._workspace, queries, weights, heads, pages, batch))
 
     def delta_rule(
         self,

@@ -37,7 +37,7 @@ class Shape:
 
 
 @triton.jit
-def _pass(passes: tl.tensor, sequence: tl.tensor) -> tl.tuple:
+def read_pass(passes: tl.tensor, sequence: tl.tensor) -> tl.tuple:
     """A StatePass."""
     row = passes + sequence * _PASS
     first, stop, source = tl.load(row), tl.load(row + 1), tl.load(row + 2)
@@ -67,7 +67,7 @@ def convolve_kernel(
     rows = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
     token = tl.minimum(rows, tokens - 1)
     columns = part * S.size + tl.arange(0, S.size)[None, :]
-    first, stop, source, target, cut, spare = _pass(passes, tl.load(sequences + token))
+    first, stop, source, target, cut, spare = read_pass(passes, tl.load(sequences + token))
     before = states + source.to(tl.int64) * S.slot + columns
     after = states + tl.where(token + 1 == stop, target, spare).to(tl.int64) * S.slot + columns
     keeps = (rows < tokens) & ((token + 1 == stop) | (token + 1 == cut))
@@ -123,7 +123,7 @@ def delta_step_kernel(
 ) -> None:
     await_inputs()
     head, queries, values, places = _strip(_STEP_STRIP, S)
-    first, stop, source, target, cut, spare = _pass(passes, tl.program_id(1))
+    first, stop, source, target, cut, spare = read_pass(passes, tl.program_id(1))
     if first < stop:
         state = tl.load(states + source.to(tl.int64) * S.slot + places, source >= 0, 0.0)
         token = first
@@ -169,7 +169,7 @@ def delta_chunks_kernel(
 ) -> None:
     """A chunk's corrections to the state solve one triangular system."""
     head, queries, values, places = _strip(_CHUNK_STRIP, S)
-    start, stop, source, target, cut, spare = _pass(passes, tl.program_id(1))
+    start, stop, source, target, cut, spare = read_pass(passes, tl.program_id(1))
     state = tl.load(states + source.to(tl.int64) * S.slot + places, source >= 0, 0.0)
     i = tl.arange(0, _CHUNK)
     while start < stop:

@@ -15,6 +15,8 @@ LATENT_SPLITS, SMALL_LATENT_ROWS = 32, 64
 ABSORBED_TOKENS, LARGE_LATENT_SPLITS = 64, 4
 # Expanded latent attention has room for this many tokens of every head, or more of fewer heads.
 EXPANDED_TOKENS, LONGEST_CHUNK = 1024, 8192
+# An indexer has room for this many tokens' scores of all keys, or more tokens' of fewer.
+SCORED_TOKENS = 32
 # The expert cache's books.
 LEDGER_BYTES = 2 << 20
 # For experts that a small step fetches and does not keep.
@@ -50,6 +52,10 @@ def absorbed_arrays(heads: int, latent: int, rotated: int, small: bool) -> list[
         ("gpu.absorbed_means", (rows, heads, latent), "float16"),
         ("gpu.absorbed_weights", (rows, heads), "float32"),
     ]
+
+
+def ranks_array(keys: int, small: bool) -> Array:
+    return "gpu.ranks", (SMALL_STEP if small else SCORED_TOKENS, keys // 16 * 16 + 16), "int32"
 
 
 def expanded_arrays(heads: int, plain: int, rotated: int, value: int) -> list[Array]:
