@@ -1,23 +1,22 @@
-"""A digest of all that decides the bytes of a KV page, apart from its tokens."""
+"""Digests of a model's description, which stay the same from one release to the next."""
 
 import hashlib
-import pickle
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
-import engine
+from engine.formats import Format
 from engine.kernels.cpu import best_instruction_set
 from engine.layers.decoder import Decoder
-from engine.native import native
 from engine.placement.team import Team
+from engine.weights import StoredTensor
 
 _SAMPLES, _SAMPLE_BYTES = 8, 4096
 
 
 def fingerprint(decoder: Decoder, team: Team) -> bytes:
-    """It covers the model's whole description, so a field that a layer gains is covered too.
+    """Of all that decides the bytes of a KV page, apart from its tokens and the file format.
 
     Where the experts run is left out: that changes only rounding, and differs from start to start.
     """
@@ -25,29 +24,38 @@ def fingerprint(decoder: Decoder, team: Team) -> bytes:
         (plan.gpu and plan.gpu.first_block, [b.attention for b in team.part(decoder, rank).blocks])
         for rank, plan in enumerate(team.plans)
     ]
-    digest = hashlib.blake2b(digest_size=16)
-    _Describer(digest).dump((decoder, ranks, best_instruction_set(), _code()))
-    return digest.digest()
+    return digest_of((decoder, ranks, best_instruction_set()), _file_identity)
 
 
 def joined(own: bytes, elsewhere: bytes) -> bytes:
-    return hashlib.blake2b(own + elsewhere, digest_size=16).digest() if elsewhere else own
+    return _hash(own + elsewhere) if elsewhere else own
 
 
-class _Describer(pickle.Pickler):
-    """Hashes a pickle in which files stand for their contents, wherever they lie."""
+def digest_of(description: object, identify: Callable[[Path], bytes]) -> bytes:
+    """Every field counts, except at its default: so a layer can gain one and keep its digest."""
+    file = cache(lambda path: identify(path).hex())
 
-    def __init__(self, digest: hashlib.blake2b) -> None:
-        super().__init__(SimpleNamespace(write=digest.update), protocol=5)
-        self.fast = True  # else equal objects and identical ones would differ
-        self._identify = cache(_file_identity)
+    def spell(value: object) -> str:
+        if isinstance(value, StoredTensor):  # first, as there may be a hundred thousand
+            recipe = spell(value.recipe) if value.recipe else ""
+            return f"{value.name} {value.shape} {value.format.name} {file(value.path)} {recipe}"
+        if isinstance(value, tuple | list):
+            return f"[{','.join(map(spell, value))}]"
+        if isinstance(value, Path):
+            return file(value)
+        if isinstance(value, Format):
+            return value.name
+        if isinstance(value, float):  # math libraries differ in the last bits
+            return f"{value:.7g}"
+        if is_dataclass(value):
+            given = {field.name: field.default for field in fields(value)}
+            set_apart = sorted(name for name in given if getattr(value, name) != given[name])
+            return spell([f"{name}={spell(getattr(value, name))}" for name in set_apart])
+        if value is None or isinstance(value, str | int | range):
+            return str(value)
+        raise TypeError(f"A {type(value).__name__} has no lasting description.")
 
-    def reducer_override(self, value: object) -> Any:
-        return (bytes, (self._identify(value),)) if isinstance(value, Path) else NotImplemented
-
-
-def _file_identity(path: Path) -> bytes:
-    return sample_file(path) + str(path.stat().st_mtime_ns).encode()
+    return _hash(spell(description).encode())
 
 
 def sample_file(path: Path) -> bytes:
@@ -61,9 +69,9 @@ def sample_file(path: Path) -> bytes:
     return digest.digest()
 
 
-def _code() -> list[bytes]:
-    """The kernels decide a page's layout, and a checkout changes them without a new version."""
-    home = Path(engine.__file__).parent
-    parts = "kernels", "layers", "vision"
-    sources = sorted(path for part in parts for path in (home / part).rglob("*.py"))
-    return [path.read_bytes() for path in (Path(native.__file__), *sources)]
+def _file_identity(path: Path) -> bytes:
+    return sample_file(path) + str(path.stat().st_mtime_ns).encode()
+
+
+def _hash(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=16).digest()
