@@ -18,7 +18,11 @@ add_library(windlass_kernels STATIC
 target_link_libraries(windlass_kernels PUBLIC windlass_platform)
 
 function(add_instruction_set name)
-  add_library(isa_${name} OBJECT isa/kernel_set.cpp isa/activation_kernels.cpp isa/recurrent_kernels.cpp)
+  add_library(isa_${name} OBJECT
+    isa/activation_kernels.cpp
+    isa/attention_kernels.cpp
+    isa/kernel_set.cpp
+    isa/recurrent_kernels.cpp)
   target_include_directories(isa_${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(isa_${name} PRIVATE WINDLASS_ISA=${name})
   target_compile_options(isa_${name} PRIVATE -fno-math-errno -Wno-psabi ${ARGN})

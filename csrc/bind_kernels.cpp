@@ -250,18 +250,25 @@ void bind_program(nb::module_& module) {
           "attention",
           [](Program& program, OutArray qkv, int queries, int kv_heads, int size, float scale,
              bool interleaved, OptionalVector query_norm, OptionalVector key_norm, float eps,
-             Array<Half, 2> kv, Indices index, Indices sequence, Array<const int32_t, 2> page_table,
-             InArray rotation, OutArray out) {
+             int window, OptionalVector sinks, bool norms_values, bool keys_are_values,
+             std::array<int, 2> rotary, Array<Half, 2> kv, Indices index, Indices sequence,
+             Array<const int32_t, 2> page_table, InArray rotation, OutArray out) {
+            require(rotary[0] >= 0 && rotary[1] >= 0 &&
+                        size_t(rotary[0]) + rotary[1] <= rotation.shape(1),
+                    "the heads' angles must lie within the batch's");
             program.ops.emplace_back([=](Processor& cpu) {
               const Heads heads{queries,     kv_heads,         size,           scale,
-                                interleaved, span(query_norm), span(key_norm), eps};
-              const Batch batch{span(index), span(sequence), rows(page_table), rows(rotation)};
+                                interleaved, span(query_norm), span(key_norm), eps,
+                                window,      span(sinks),      norms_values,   keys_are_values};
+              const Batch batch{span(index), span(sequence), rows(page_table),
+                                rows(rotation).columns(rotary[0], rotary[1])};
               attention(cpu, rows(qkv), heads, rows(kv), batch, rows(out));
             });
           },
           "qkv"_array, "queries"_a, "kv_heads"_a, "size"_a, "scale"_a, "interleaved"_a,
-          "query_norm"_array.none(), "key_norm"_array.none(), "eps"_a, "kv"_array, "index"_array,
-          "sequence"_array, "page_table"_array, "rotation"_array, "out"_array)
+          "query_norm"_array.none(), "key_norm"_array.none(), "eps"_a, "window"_a,
+          "sinks"_array.none(), "norms_values"_a, "keys_are_values"_a, "rotary"_a, "kv"_array,
+          "index"_array, "sequence"_array, "page_table"_array, "rotation"_array, "out"_array)
       .def(
           "latent_attention",
           [](Program& program, OutArray queries, OutArray latents, std::array<int, 5> sizes,

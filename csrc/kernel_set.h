@@ -7,11 +7,7 @@
 namespace windlass {
 
 constexpr int kGroup = 32;  // activations that share an int8 scale
-constexpr int kPageTokens = 64;
 constexpr int kHeadSizeUnit = 16;
-constexpr int kMaxHeadSize = 256;
-constexpr int kMaxLatentRow = 640;
-constexpr int kMaxQueryRows = 128;   // in one AttentionTask
 constexpr int kMaxStreamTokens = 4;  // past this, unpacking tiles beats streaming rows
 constexpr int kMaxTileRows = 32;
 constexpr int kMaxBlockTokens = 384;         // in one Product
@@ -20,6 +16,7 @@ constexpr int kAmxPackTokens = 16;           // packed together
 constexpr size_t kWorkspaceBytes = 3 << 19;  // of a thread's own, which a kernel may overwrite
 
 using Half = uint16_t;
+struct AttentionKernels;
 struct FormatKernels;
 
 struct Matrix {
@@ -72,32 +69,6 @@ struct FormatKernels {
   const Packing* packing = nullptr;
 };
 
-// A page of one KV head is its keys as [key_size][kPageTokens], then its values as
-// [kPageTokens][value_size]. A latent page is [kPageTokens][key_size]: values begin the keys.
-struct KvHead {
-  Half* first_page;
-  size_t page_stride;
-  int key_size;
-  int value_size;
-  bool latent;
-  const int32_t* pages;  // one sequence's
-};
-
-// Query rows that share a KV head, against a range of positions that starts on a page.
-struct AttentionTask {
-  KvHead kv;
-  int begin;
-  int end;
-  int rows;
-  float scale;
-  bool resumes;  // from the `out` and `log2_weight` of other positions
-  void* workspace;
-  const float* queries[kMaxQueryRows];
-  int visible[kMaxQueryRows];  // positions below this; never falls from one row to the next
-  float* out[kMaxQueryRows];
-  float log2_weight[kMaxQueryRows];  // set by the kernel: of the sum that it divided by
-};
-
 struct KernelSet {
   const char* name;
   const FormatKernels* formats;
@@ -108,12 +79,10 @@ struct KernelSet {
   void (*swiglu)(const float* gate, const float* up, int size, float* out);
   void (*scale_into)(const float* x, float scale, bool accumulate, int size, float* out);
   void (*rotate)(float* head, const float* rotation, int pairs, bool interleaved);
-  void (*store_kv)(const KvHead&, int position, const float* key, const float* value);
-  void (*load_latent)(const KvHead&, int position, float* out);
-  void (*attend)(AttentionTask&);
-  void (*attend_amx)(AttentionTask&);  // for sizes that are multiples of 32; null without AMX
+  const AttentionKernels* attention;
+  bool amx;
 
-  bool has_amx() const { return attend_amx; }
+  bool has_amx() const { return amx; }
 };
 
 namespace plain {

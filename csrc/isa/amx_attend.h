@@ -34,7 +34,8 @@ class AmxAttention {
       for (int row = 0; row < task_.rows; row += kSide) {
         const int rows = min(kSide, task_.rows - row);
         const int used = min(count, task_.visible[row + rows - 1] - start);
-        if (used > 0) attend(row, rows, start, (used + kSide - 1) / kSide);
+        if (used <= 0 || start + used <= task_.visible[row] - task_.window) continue;
+        attend(row, rows, start, (used + kSide - 1) / kSide);
       }
     }
     for (int row = 0; row < task_.rows; ++row) softmax_[row].end(task_, row, mix(row));

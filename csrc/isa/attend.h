@@ -2,6 +2,7 @@
 // transposed, so that both products are the one float micro-kernel.
 #pragma once
 
+#include "csrc/attention_kernels.h"
 #include "csrc/isa/panel.h"
 #include "csrc/isa/rows.h"
 
@@ -88,8 +89,10 @@ template <int kRows, int kLeftStride, int kOutStride>
 class RunningSoftmax {
  public:
   void begin(const AttentionTask& task, int row, float* mix) {
-    sum_ = Floats{task.resumes ? 1.0f : 0.0f};
-    peak_ = task.resumes ? task.log2_weight[row] : -1e30f;
+    const bool weighted = task.resumes || task.has_sinks;
+    sum_ = Floats{weighted ? 1.0f : 0.0f};
+    peak_ = weighted ? task.log2_weight[row] : -1e30f;
+    window_ = task.window;
     for (int i = 0; i < task.kv.value_size; i += kLanes) {
       store(mix + i, task.resumes ? load<Floats>(task.out[row] + i) : Floats{});
     }
@@ -99,6 +102,7 @@ class RunningSoftmax {
   template <class Put>
   INLINE void weigh(float* scores, int count, int visible, float* mix, int size, Put put) {
     for (int i = visible < 0 ? 0 : visible; i < count; ++i) scores[i] = -__builtin_inff();
+    for (int i = 0; i < min(visible - window_, count); ++i) scores[i] = -__builtin_inff();
     Floats peaks = splat(peak_);
     for (int i = 0; i < count; i += 2 * kLanes) {
       peaks = max(max(load<Floats>(scores + i), load<Floats>(scores + i + kLanes)), peaks);
@@ -129,6 +133,7 @@ class RunningSoftmax {
  private:
   Floats sum_;
   float peak_;
+  int window_;
 };
 
 inline void attend(AttentionTask& task) {
@@ -158,7 +163,7 @@ inline void attend(AttentionTask& task) {
     for (int first = 0; first < task.rows; first += panel_rows) {
       const int rows = min(panel_rows, task.rows - first);
       const int used = min(kPageTokens, task.visible[first + rows - 1] - position);
-      if (used <= 0) continue;
+      if (used <= 0 || position + used <= task.visible[first] - task.window) continue;
       const HalfRows values{values_of(kv, page), used, kv.value_size, size_t(value_stride(kv))};
       with_constant<kPanelRows>(rows, [&]<int kRows>() INLINED {
         multiply_halves<kRows, kStride, kPageTokens>(memory.queries[first], keys,

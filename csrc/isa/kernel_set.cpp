@@ -1,20 +1,22 @@
 // Compiled once for each instruction set. A new format is a decoder and a row of kFormats.
-#include "csrc/isa/attend.h"
 #include "csrc/isa/formats/codebooks.h"
 #include "csrc/isa/formats/floats.h"
 #include "csrc/isa/formats/k_blocks.h"
 #include "csrc/isa/formats/small_blocks.h"
+#include "csrc/isa/rows.h"
 #include "csrc/isa/stream.h"
 #include "csrc/isa/tiles.h"
 
 #if defined(__AVX512F__) || !defined(__AVX2__)
 #define WITH_AMX
-#include "csrc/isa/amx_attend.h"
 #include "csrc/isa/amx_bytes.h"
 #include "csrc/isa/amx_halves.h"
 #endif
 
 namespace windlass::WINDLASS_ISA {
+
+extern const AttentionKernels kAttentionKernels;
+
 namespace {
 
 template <class Format, class Piece, class Tile>
@@ -108,7 +110,7 @@ constexpr FormatKernels kFormats[] = {
     row<F8_128>("F8_128"),   row<Q4_128>("Q4_128"), with_shared_scales(row<Q4_128>("Q4_512")),
 };
 
-constexpr KernelSet kernel_set(const char* name, void (*attend_amx)(AttentionTask&)) {
+constexpr KernelSet kernel_set(const char* name, bool amx) {
   return {
       .name = name,
       .formats = kFormats,
@@ -119,10 +121,8 @@ constexpr KernelSet kernel_set(const char* name, void (*attend_amx)(AttentionTas
       .swiglu = swiglu,
       .scale_into = scale_into,
       .rotate = rotate,
-      .store_kv = store_kv,
-      .load_latent = load_latent,
-      .attend = attend,
-      .attend_amx = attend_amx,
+      .attention = &kAttentionKernels,
+      .amx = amx,
   };
 }
 
@@ -131,10 +131,10 @@ constexpr KernelSet kernel_set(const char* name, void (*attend_amx)(AttentionTas
 #define QUOTED(name) #name
 #define NAME_OF(isa) QUOTED(isa)
 
-const KernelSet kKernels = kernel_set(NAME_OF(WINDLASS_ISA), nullptr);
+const KernelSet kKernels = kernel_set(NAME_OF(WINDLASS_ISA), false);
 
 #if defined(WITH_AMX)
-const KernelSet kKernelsWithAmx = kernel_set(kTuned ? "amx" : "plain_amx", attend_amx);
+const KernelSet kKernelsWithAmx = kernel_set(kTuned ? "amx" : "plain_amx", true);
 #endif
 
 }  // namespace windlass::WINDLASS_ISA

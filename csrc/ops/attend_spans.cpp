@@ -1,6 +1,7 @@
 #include "csrc/ops/attend_spans.h"
 
 #include <cmath>
+#include <numbers>
 
 namespace windlass {
 namespace {
@@ -10,11 +11,13 @@ namespace {
 constexpr int kMostTokensToSplit = 8;
 constexpr int kMostParts = 32;
 
+int first_page_seen(int index, int window) { return std::max(0, index - window + 1) / kPageTokens; }
+
 // Query rows of one sequence. Row r is token r / group, and head r % group of a KV head's group.
 struct QueryBlock {
   int first_row, rows;
   int token_offset;  // from a token's row of the queries to its row of the batch
-  int length;        // positions that the last row sees
+  int begin, end;    // the positions that any row sees, from the start of a page
   int parts, part_length;
   int first_part;     // among those of all blocks
   int first_partial;  // among the rows of all parts that await merging
@@ -23,13 +26,14 @@ struct QueryBlock {
 class Attention {
  public:
   Attention(Processor& cpu, Input queries, float scale, const KvCache& kv, const Batch& batch,
-            Output out)
+            Output out, Vector sinks)
       : cpu_(cpu),
         queries_(queries),
         scale_(scale),
         kv_(kv),
         batch_(batch),
         out_(out),
+        sinks_(sinks),
         group_(queries.width / kv.key_size / kv.heads) {}
 
   void add_span(Span span) {
@@ -38,14 +42,17 @@ class Attention {
     const int shortest_part = (kv_.latent ? 1 : 4) * kPageTokens;
     for (int row = first; row < end; row += step) {
       const int rows = std::min(step, end - row);
-      const int length = batch_.index[(row + rows - 1) / group_ + offset] + 1;
+      const int begin =
+          first_page_seen(batch_.index[row / group_ + offset], kv_.window) * kPageTokens;
+      const int length = batch_.index[(row + rows - 1) / group_ + offset] + 1 - begin;
       const int most_parts = span.count > kMostTokensToSplit ? 1 : kMostParts;
       const int wanted = std::min(divide_up(length, shortest_part), most_parts);
       const int part_length = round_up(divide_up(length, wanted), kPageTokens);
       const int parts = divide_up(length, part_length);
       const int first_part = static_cast<int>(block_of_part_.size());
       block_of_part_.resize(first_part + parts, static_cast<int>(blocks_.size()));
-      blocks_.push_back({row, rows, offset, length, parts, part_length, first_part, partial_rows_});
+      blocks_.push_back({row, rows, offset, begin, begin + length, parts, part_length, first_part,
+                         partial_rows_});
       if (parts == 1) continue;
       partial_rows_ += parts * rows;
       for (int i = 0; i < rows; i += kMergeRows) merges_.push_back({block_of_part_.back(), i});
@@ -89,15 +96,20 @@ class Attention {
   void attend(const QueryBlock& block, int kv_head, int part, int thread) const {
     AttentionTask task;
     task.kv = kv_.head_for(batch_, block.first_row / group_ + block.token_offset, kv_head);
-    task.begin = part * block.part_length;
-    task.end = std::min(task.begin + block.part_length, block.length);
+    task.begin = block.begin + part * block.part_length;
+    task.end = std::min(task.begin + block.part_length, block.end);
     task.rows = block.rows;
     task.scale = scale_;
-    task.resumes = false;
+    task.window = kv_.window;
+    task.has_sinks = part == 0 && !sinks_.empty();
     for (int i = 0; i < block.rows; ++i) {
       const int row = block.first_row + i;
       task.queries[i] = head_of(queries_, kv_.key_size, row, kv_head);
       task.visible[i] = batch_.index[row / group_ + block.token_offset] + 1;
+      if (task.has_sinks) {
+        task.log2_weight[i] =
+            sinks_[kv_head * group_ + row % group_] * std::numbers::log2e_v<float>;
+      }
       task.out[i] = block.parts > 1 ? partial(block, kv_head, part, i)
                                     : head_of(out_, kv_.value_size, row, kv_head);
     }
@@ -127,6 +139,7 @@ class Attention {
   const KvCache& kv_;
   const Batch& batch_;
   Output out_;
+  Vector sinks_;
   int group_;
   int tokens_ = 0, partial_rows_ = 0;
   std::vector<QueryBlock> blocks_;
@@ -137,7 +150,7 @@ class Attention {
 
 }  // namespace
 
-std::vector<Span> spans_of(const Batch& batch, int tokens, int pages) {
+std::vector<Span> spans_of(const Batch& batch, int tokens, int pages, int window) {
   require(std::ssize(batch.index) == tokens && std::ssize(batch.sequence) == tokens &&
               batch.rotation.count == tokens,
           "a batch must describe each token");
@@ -153,7 +166,8 @@ std::vector<Span> spans_of(const Batch& batch, int tokens, int pages) {
     require(sequence >= 0 && sequence < batch.page_table.count && batch.index[first] >= 0 &&
                 last / kPageTokens < batch.page_table.width,
             "a token lies outside the page table");
-    for (const int page : std::span(batch.page_table[sequence], last / kPageTokens + 1)) {
+    const std::span table(batch.page_table[sequence], last / kPageTokens + 1);
+    for (const int page : table.subspan(first_page_seen(batch.index[first], window))) {
       require(page >= 0 && page < pages, "the page table names no known page");
     }
   }
@@ -170,12 +184,12 @@ void run_attention_task(const Processor& cpu, AttentionTask& task, int thread) {
   task.workspace = cpu.workspace(thread);
   const bool amx = cpu.kernels.has_amx() && task.rows >= 32 && task.kv.key_size % 32 == 0 &&
                    task.kv.value_size % 32 == 0;
-  (amx ? cpu.kernels.attend_amx : cpu.kernels.attend)(task);
+  (amx ? cpu.kernels.attention->attend_amx : cpu.kernels.attention->attend)(task);
 }
 
 void attend_spans(Processor& cpu, Input queries, float scale, const KvCache& kv, const Batch& batch,
-                  std::span<const Span> spans, Output out) {
-  Attention attention(cpu, queries, scale, kv, batch, out);
+                  std::span<const Span> spans, Output out, Vector sinks) {
+  Attention attention(cpu, queries, scale, kv, batch, out, sinks);
   for (const Span span : spans) attention.add_span(span);
   attention.run();
 }

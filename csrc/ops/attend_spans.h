@@ -1,6 +1,7 @@
 // What grouped and latent attention share: a batch's spans, and attending over cached pages.
 #pragma once
 
+#include "csrc/attention_kernels.h"
 #include "csrc/ops/ops.h"
 
 namespace windlass {
@@ -11,12 +12,14 @@ struct Span {
 };
 
 // Throws unless the batch describes that many tokens, all of them within a cache of `pages`.
-std::vector<Span> spans_of(const Batch&, int tokens, int pages);
+// Pages that lie before every token's window may be anything.
+std::vector<Span> spans_of(const Batch&, int tokens, int pages, int window = kNoWindow);
 
 struct KvCache {
   Rows<Half> pages;
   int heads, key_size, value_size;
   bool latent;
+  int window = kNoWindow;
 
   KvHead head_for(const Batch& batch, int token, int head) const {
     return {pages.data + head * (pages.width / heads),
@@ -33,8 +36,8 @@ int rows_per_attention_task(const Processor&, int rows);
 void run_attention_task(const Processor&, AttentionTask&, int thread);
 
 // `queries` and `out` have a row for each of the spans' tokens, in their order, with each KV head's
-// group of heads side by side.
+// group of heads side by side. `sinks` has a score for each head, or none.
 void attend_spans(Processor&, Input queries, float scale, const KvCache&, const Batch&,
-                  std::span<const Span>, Output out);
+                  std::span<const Span>, Output out, Vector sinks = {});
 
 }  // namespace windlass

@@ -8,16 +8,18 @@ void attention(Processor& cpu, Output qkv, const Heads& heads, Rows<Half> kv, co
   const int tokens = qkv.count, size = heads.size;
   require(heads.kv > 0 && heads.queries > 0 && heads.queries % heads.kv == 0 && size > 0 &&
               size % kHeadSizeUnit == 0 && size <= kMaxHeadSize,
-          "heads must come in equal groups, with a size that is a multiple of 16 up to 256");
-  require(qkv.width == (heads.queries + 2 * heads.kv) * size &&
+          "heads must come in equal groups, with a size that is a multiple of 16 up to 512");
+  require(qkv.width == (heads.queries + (heads.keys_are_values ? 1 : 2) * heads.kv) * size &&
               out.is(tokens, heads.queries * size) &&
               kv.width == heads.kv * 2 * kPageTokens * size &&
               heads.query_norm.size() == heads.key_norm.size() &&
               (heads.key_norm.empty() || std::ssize(heads.key_norm) == size) &&
-              batch.rotation.width <= size,
+              (heads.sinks.empty() || std::ssize(heads.sinks) == heads.queries) &&
+              heads.window >= 0 && batch.rotation.width <= size,
           "attention's buffers must match its heads");
-  const std::vector<Span> spans = spans_of(batch, tokens, kv.count);
-  const KvCache cache{kv, heads.kv, size, size, false};
+  const KvCache cache{kv, heads.kv, size, size, false, heads.window ? heads.window : kNoWindow};
+  const std::vector<Span> spans = spans_of(batch, tokens, kv.count, cache.window);
+  const std::vector<float> ones(heads.norms_values ? size : 0, 1.0f);
 
   const int group = heads.queries / heads.kv;
   const auto prepare = [&](int token, int kv_head) {
@@ -27,10 +29,13 @@ void attention(Processor& cpu, Output qkv, const Heads& heads, Rows<Half> kv, co
       cpu.kernels.rotate(at, batch.rotation[token], batch.rotation.width / 2, heads.interleaved);
     };
     for (int i = 0; i < group; ++i) norm_and_rotate(kv_head * group + i, heads.query_norm);
+    float *key = qkv[token] + (heads.queries + kv_head) * size, copy[kMaxHeadSize];
+    if (heads.keys_are_values) std::copy_n(key, size, copy);
+    float* value = heads.keys_are_values ? copy : key + heads.kv * size;
+    if (heads.norms_values) cpu.kernels.rms_norm(value, ones.data(), heads.eps, size, value);
     norm_and_rotate(heads.queries + kv_head, heads.key_norm);
-    const float* key = qkv[token] + (heads.queries + kv_head) * size;
-    cpu.kernels.store_kv(cache.head_for(batch, token, kv_head), batch.index[token], key,
-                         key + heads.kv * size);
+    cpu.kernels.attention->store_kv(cache.head_for(batch, token, kv_head), batch.index[token], key,
+                                    value);
   };
   constexpr int kStoreTokens = 32;  // a cache line of transposed keys
   const int stores = divide_up(tokens, kStoreTokens);
@@ -40,7 +45,7 @@ void attention(Processor& cpu, Output qkv, const Heads& heads, Rows<Half> kv, co
       prepare(token, task / stores);
     }
   });
-  attend_spans(cpu, qkv.columns(0, out.width), heads.scale, cache, batch, spans, out);
+  attend_spans(cpu, qkv.columns(0, out.width), heads.scale, cache, batch, spans, out, heads.sinks);
 }
 
 }  // namespace windlass

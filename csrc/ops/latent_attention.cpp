@@ -115,7 +115,7 @@ class Expansion {
     const KvHead cached = step_.cache.head_for(step_.batch, span_.first, 0);
     const float* rows[kProductTokens];
     for (int i = 0; i < count; ++i) {
-      kernels_.load_latent(cached, first_position + i, latents_[i]);
+      kernels_.attention->load_latent(cached, first_position + i, latents_[i]);
       rows[i] = latents_[i];
     }
     const Output products = multiply(rows, count);
@@ -123,8 +123,8 @@ class Expansion {
       float key[kMaxHeadSize];
       std::copy_n(products[i], heads_.plain, key);
       std::copy_n(latents_[i] + heads_.latent, heads_.rotated, key + heads_.plain);
-      kernels_.store_kv(expanded_, (first_position + i) % kStretch, key,
-                        products[i] + heads_.plain);
+      kernels_.attention->store_kv(expanded_, (first_position + i) % kStretch, key,
+                                   products[i] + heads_.plain);
     }
   }
 
@@ -196,21 +196,23 @@ void check_shapes(Output queries, Output latents, const LatentHeads& heads, Rows
   const auto fits = [](int size, int unit, int most) {
     return size > 0 && size % unit == 0 && size <= most;
   };
-  require(heads.queries > 0 && fits(heads.rotated, kHeadSizeUnit, kMaxHeadSize) &&
+  require(heads.queries > 0 &&
+              (heads.rotated == 0 || fits(heads.rotated, kHeadSizeUnit, kMaxHeadSize)) &&
               fits(heads.plain, kGroup, kMaxHeadSize - heads.rotated) &&
               fits(heads.value, kGroup, kMaxHeadSize) &&
               fits(heads.latent, kGroup, kMaxLatentRow - heads.rotated),
-          "latent heads' sizes must be multiples of 32, with keys and values of at most 256 and "
+          "latent heads' sizes must be multiples of 32, with keys and values of at most 512 and "
           "cached rows of at most 640");
   const int tokens = queries.count, row = heads.latent + heads.rotated;
-  require(
-      queries.width == heads.queries * (heads.plain + heads.rotated) && latents.count == tokens &&
-          latents.width >= row && out.is(tokens, heads.queries * heads.value) &&
-          kv.width == kPageTokens * row && batch.rotation.width == heads.rotated &&
-          std::ssize(heads.latent_norm) == heads.latent &&
-          heads.keys.rows == heads.queries * heads.latent && heads.keys.columns == heads.plain &&
-          heads.values.rows == out.width && heads.values.columns == heads.latent,
-      "latent attention's buffers and weights must match its heads");
+  require(queries.width == heads.queries * (heads.plain + heads.rotated) &&
+              latents.count == tokens && latents.width >= row &&
+              out.is(tokens, heads.queries * heads.value) && kv.width == kPageTokens * row &&
+              (!heads.rotated || batch.rotation.width == heads.rotated) &&
+              std::ssize(heads.latent_norm) == heads.latent &&
+              heads.keys.rows == heads.queries * heads.latent &&
+              heads.keys.columns == heads.plain && heads.values.rows == out.width &&
+              heads.values.columns == heads.latent,
+          "latent attention's buffers and weights must match its heads");
 }
 
 }  // namespace
@@ -232,7 +234,7 @@ void latent_attention(Processor& cpu, Output queries, Output latents, const Late
     float* row = latents[token] + latents.width - cache.key_size;
     cpu.kernels.rms_norm(row, heads.latent_norm.data(), heads.eps, heads.latent, row);
     rotate(row + heads.latent);
-    cpu.kernels.store_kv(cache.head_for(batch, token, 0), batch.index[token], row, row);
+    cpu.kernels.attention->store_kv(cache.head_for(batch, token, 0), batch.index[token], row, row);
   });
 
   // Absorbed queries are large, so only a wave of adjacent tokens is made at a time.

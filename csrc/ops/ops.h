@@ -2,6 +2,7 @@
 // for shapes or indices that do not fit. No result depends on the number of threads or pools.
 #pragma once
 
+#include <array>
 #include <span>
 #include <stdexcept>
 #include <vector>
@@ -75,6 +76,10 @@ struct Heads {
   bool interleaved;
   Vector query_norm, key_norm;  // empty for none
   float eps;
+  int window = 0;
+  Vector sinks{};
+  bool norms_values = false, keys_are_values = false;
+  std::array<int, 2> cache_bits{16, 16};
 };
 
 struct LatentHeads {
@@ -84,6 +89,7 @@ struct LatentHeads {
   Vector latent_norm;
   float eps;
   Matrix keys, values;
+  std::array<int, 2> cache_bits{16, 16};
 };
 
 struct Gating {

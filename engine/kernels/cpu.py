@@ -282,6 +282,7 @@ class CpuOps:
     def attention(
         self, qkv: np.ndarray, heads: Heads, kv: np.ndarray, batch: Batch, out: np.ndarray
     ) -> None:
+        rotary = heads.rotary or range(batch.rotation.shape[1])
         self._program.attention(
             qkv,
             heads.queries,
@@ -292,6 +293,11 @@ class CpuOps:
             heads.query_norm,
             heads.key_norm,
             heads.eps,
+            heads.window,
+            heads.sinks,
+            heads.norms_values,
+            heads.keys_are_values,
+            (rotary.start, len(rotary)),
             kv,
             batch.index,
             batch.sequence,

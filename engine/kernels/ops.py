@@ -76,7 +76,7 @@ class Heads:
 
     queries: int
     kv: int
-    size: int  # a multiple of 16, at most 256
+    size: int  # a multiple of 16, at most 512
     scale: float
     # Rotated pairs are (2i, 2i + 1) if true, else (i, i + rotated / 2).
     interleaved: bool
@@ -84,6 +84,19 @@ class Heads:
     query_norm: Buffer | None = None
     key_norm: Buffer | None = None
     eps: float = 0.0
+    # Unless this is 0, a token sees only so many indices, its own included. Pages that lie wholly
+    # before the windows of a step are not read, nor are their entries in the page table.
+    window: int = 0
+    # float32 [queries]: a score that joins each head's softmax, unscaled, with a value of zero.
+    sinks: Buffer | None = None
+    norms_values: bool = False  # with an RMS norm that has no weights
+    # The row is then [queries | keys], and values are the keys before their norm and rotation.
+    keys_are_values: bool = False
+    rotary: range | None = None  # its columns of Batch.rotation, if not all of them
+
+    @property
+    def row_width(self) -> int:
+        return (self.queries + (1 if self.keys_are_values else 2) * self.kv) * self.size
 
 
 @dataclass(frozen=True)
@@ -91,7 +104,7 @@ class LatentHeads:
     """Attention in which all heads share one cached row a token: [latent | rotated key].
 
     A head's query is [plain | rotated]. Its key is [latent @ keys[head] | rotated key], and its
-    value is values[head] @ latent. Sizes are multiples of 32, and `rotated` of 16.
+    value is values[head] @ latent. Sizes are multiples of 32, and `rotated` of 16 or 0.
     """
 
     queries: int

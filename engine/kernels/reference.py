@@ -130,12 +130,23 @@ def rotate(x: np.ndarray, frequencies: Sequence[float], interleaved: bool) -> np
     return out
 
 
-def attend(queries: np.ndarray, keys: np.ndarray, values: np.ndarray, scale: float) -> np.ndarray:
+def attend(
+    queries: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    scale: float,
+    window: int = 0,
+    sinks: np.ndarray | None = None,
+) -> np.ndarray:
     """Causal attention over a whole sequence. Each input is [tokens, heads, size]."""
     tokens, heads, _ = queries.shape
     keys, values = (np.repeat(x, heads // x.shape[1], axis=1) for x in (keys, values))
     scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * scale
-    shares = softmax(scores + np.triu(np.full((tokens, tokens), -np.inf), 1))
+    back = np.arange(tokens)[:, None] - np.arange(tokens)
+    scores = np.where((back >= 0) & (back < (window or tokens)), scores, -np.inf)
+    if sinks is not None:
+        scores = np.dstack([scores, np.tile(sinks[:, None], tokens)])
+    shares = softmax(scores)[..., :tokens]
     return np.asarray(shares @ values.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(tokens, -1)
 
 

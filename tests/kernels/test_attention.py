@@ -15,12 +15,13 @@ EPS = 1e-6
 class Sequences:
     """Two sequences on scattered pages. Each step gives the number of tokens of each."""
 
-    def __init__(self, bench, steps, rotated):
-        self.bench, self.steps = bench, steps
+    def __init__(self, bench, steps, rotated, window=0, unused=0):
+        self.unused = unused  # columns of Batch.rotation on either side
+        self.bench, self.steps, self.window = bench, steps, window
         self.rotary = Rotary(tuple(1e4 ** -np.linspace(0, 1, rotated // 2, endpoint=False)))
         self.length = int(np.sum(steps, axis=0).max())
         self.pages = 2 * (self.length // PAGE_TOKENS + 1)
-        self.page_table = bench.put(np.int32(bench.rng.permutation(self.pages)).reshape(2, -1))
+        self.page_table = np.int32(bench.rng.permutation(self.pages)).reshape(2, -1)
 
     def __iter__(self):
         """Each step's batch, and where its tokens lie in a [sequence, position] array."""
@@ -30,9 +31,14 @@ class Sequences:
             which = np.repeat(np.int32([0, 1]), counts)
             index = np.int32([i for s in (0, 1) for i in range(done[s], done[s] + counts[s])])
             rotation = Rotations(self.rotary, 0).between(0, self.length)[index]
+            rotation = np.pad(rotation, ((0, 0), (self.unused, self.unused)), constant_values=9)
             spans = [rows for rows in (range(counts[0]), range(counts[0], tokens)) if rows]
             lengths = [int(index[rows[-1]]) + 1 for rows in spans]
-            batch = Batch(put(index), put(which), self.page_table, put(rotation), spans, lengths)
+            table = self.page_table.copy()
+            for pages, start in zip(table, done, strict=True):
+                if self.window:  # to read these would crash
+                    pages[: max(0, start + 1 - self.window) // PAGE_TOKENS] = 1 << 30
+            batch = Batch(put(index), put(which), put(table), put(rotation), spans, lengths)
             yield batch, (which, index)
             done += counts
 
@@ -55,12 +61,23 @@ class Sequences:
 
 
 def attend(qkv, heads, frequencies):
-    q, k, v = np.split(qkv.reshape(len(qkv), -1, heads.size), [heads.queries, -heads.kv], axis=1)
+    row = qkv.reshape(len(qkv), -1, heads.size)
+    (q, k, _), v = np.split(row, [heads.queries, heads.queries + heads.kv], 1), row[:, -heads.kv :]
+    if heads.norms_values:
+        v = reference.rms_norm(v, 1, EPS)
     if heads.query_norm is not None:
         q = reference.rms_norm(q, heads.query_norm, EPS)
         k = reference.rms_norm(k, heads.key_norm, EPS)
     q, k = (reference.rotate(x, frequencies, heads.interleaved) for x in (q, k))
-    return reference.attend(q, k, v, heads.scale)
+    return reference.attend(q, k, v, heads.scale, heads.window, heads.sinks)
+
+
+def grouped_error(bench, heads, sequences):
+    """The vectors in `heads` are numpy arrays."""
+    qkv = bench.normal(2, sequences.length, heads.row_width)
+    expected = np.stack([attend(each, heads, sequences.rotary.frequencies) for each in qkv])
+    vectors = {k: bench.put(v) for k, v in vars(heads).items() if isinstance(v, np.ndarray)}
+    return sequences.worst_error(bench.ops.attention, [qkv], replace(heads, **vectors), expected)
 
 
 @pytest.mark.parametrize(
@@ -77,13 +94,37 @@ def test_ragged_steps_match_whole_sequences(
 ):
     norms = [1 + bench.normal(size) / 4 if normed else None for _ in range(2)]
     heads = Heads(queries, kv, size, 2 * size**-0.5, interleaved, *norms, EPS)
-    sequences = Sequences(bench, steps, rotated)
-    qkv = bench.normal(2, sequences.length, (queries + 2 * kv) * size)
-    expected = np.stack([attend(each, heads, sequences.rotary.frequencies) for each in qkv])
-    if normed:
-        heads = replace(heads, query_norm=bench.put(norms[0]), key_norm=bench.put(norms[1]))
 
-    error = sequences.worst_error(bench.ops.attention, [qkv], heads, expected)
+    error = grouped_error(bench, heads, Sequences(bench, steps, rotated))
+    assert error < (2e-2 if bench.on_amx else 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("window", "steps"),
+    [(0, [(20, 1), (1, 2)]), (3, [(66, 0), (5, 2)]), (70, [(200, 0), (1, 1), (7, 0), (20, 1)])],
+)
+def test_sinks_and_windows(bench, window, steps):
+    heads = Heads(2, 1, 32, 0.3, False, window=window, sinks=2 + bench.normal(2))
+
+    error = grouped_error(bench, heads, Sequences(bench, steps, 32, window))
+    assert error < (2e-2 if bench.on_amx else 5e-3)
+
+
+def test_a_long_window_is_split_and_skips_stretches(bench):
+    if bench.on_gpu:
+        pytest.skip("too slow in the interpreter")
+    test_sinks_and_windows(bench, 300, [(320, 0), (320, 0), (1, 0), (8, 0)])
+
+
+@pytest.mark.parametrize(("size", "keys_are_values"), [(512, True), (32, False)])
+def test_normed_values_that_may_be_the_keys(bench, size, keys_are_values):
+    norms = (1 + bench.normal(size) / 4 for _ in range(2))
+    heads = Heads(2, 1, size, size**-0.5, False, *norms, EPS)
+    heads = replace(
+        heads, norms_values=True, keys_are_values=keys_are_values, rotary=range(16, 16 + size)
+    )
+
+    error = grouped_error(bench, heads, Sequences(bench, [(17, 1), (1, 1)], size, unused=16))
     assert error < (2e-2 if bench.on_amx else 5e-3)
 
 
@@ -97,8 +138,9 @@ def test_ragged_steps_match_whole_sequences(
         ((1, 32, 16, 64, 32), 0, ("F16", "F16"), True, [(300, 0), (300, 1), (8, 0), (1, 1)]),
         ((21, 32, 16, 32, 32), 64, ("Q8_0", "Q4_0"), True, [(2, 20), (1, 1)]),
         ((2, 128, 64, 128, 512), 96, ("Q5_0", "Q4_K"), True, [(66, 0), (1, 0), (2, 2)]),
+        ((2, 32, 0, 32, 64), 0, ("F16", "F16"), True, [(20, 1), (1, 1)]),
     ],
-    ids=["ragged", "odd", "long", "many-heads", "full-size-heads"],
+    ids=["ragged", "odd", "long", "many-heads", "full-size-heads", "unrotated"],
 )
 def test_latent_attention(bench, sizes, before, formats, interleaved, steps):
     count, plain, rotated, value, latent = sizes
@@ -106,13 +148,13 @@ def test_latent_attention(bench, sizes, before, formats, interleaved, steps):
     values, value_weights = bench.tensor(formats[1], count * value, latent)
     norm, scale = 1 + bench.normal(latent) / 4, 1.5 * (latent + rotated) ** -0.5
     heads = LatentHeads(*sizes, scale, interleaved, norm, EPS, key_weights, value_weights)
-    sequences = Sequences(bench, steps, rotated)
+    sequences = Sequences(bench, steps, rotated or 16)
     queries = bench.normal(2, sequences.length, count * (plain + rotated))
     latents = bench.normal(2, sequences.length, before + latent + rotated)
-    latents[..., :-rotated] *= 3
+    latents[..., : before + latent] *= 3
     expected = np.stack(
         [
-            reference.latent_attention(*each, heads, sequences.rotary.frequencies)
+            reference.latent_attention(*each, heads, sequences.rotary.frequencies[: rotated // 2])
             for each in zip(queries, latents, strict=True)
         ]
     )

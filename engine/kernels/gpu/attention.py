@@ -27,6 +27,7 @@ from engine.kernels.gpu.softmax import (
     runs,
     split_shares,
     store_rows,
+    with_sinks,
 )
 from engine.kernels.gpu.tiles import Flash, Tuning, ceil_div
 from engine.kernels.gpu.workspace import split_arrays
@@ -44,6 +45,17 @@ class Shape:
     size: int
     pairs: int
     interleaved: bool
+    window: int
+    norms_values: bool
+    first_value: int  # among the heads of a projected row
+    first_angle: int
+    angles: int  # in a row of Batch.rotation
+
+    @staticmethod
+    def of(h: Heads, angles: int) -> "Shape":
+        rotary, first_value = h.rotary or range(angles), h.row_width // h.size - h.kv
+        sizes = h.queries, h.kv, h.size, len(rotary) // 2, h.interleaved
+        return Shape(*sizes, h.window, h.norms_values, first_value, rotary.start, angles)
 
 
 class Projected(NamedTuple):
@@ -54,6 +66,7 @@ class Projected(NamedTuple):
     query_norm: torch.Tensor | None
     key_norm: torch.Tensor | None
     eps: float
+    sinks: torch.Tensor | None
 
 
 class Splits(NamedTuple):
@@ -73,21 +86,26 @@ def _place(
 
 @triton.jit
 def _start(x: Projected, token: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return x.qkv + (token.to(tl.int64) * (S.queries + 2 * S.kv) + head) * S.size
+    return x.qkv + (token.to(tl.int64) * (S.first_value + S.kv) + head) * S.size
 
 
 @triton.jit
 def _prepared(
     x: Projected, token: tl.tensor, head: tl.tensor, norm: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
-    starts, angles = _start(x, token, head, S), x.rotation + token * (2 * S.pairs)
+    starts, angles = _start(x, token, head, S), x.rotation + token * S.angles
+    if S.first_angle:
+        angles += S.first_angle
     return rotated_rows(starts, angles, norm, x.eps, S.size, S.pairs, S.interleaved)
 
 
 @triton.jit
 def _new_rows(x: Projected, token: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """One KV head's keys and values for some of the step's tokens."""
-    values = load_rows(_start(x, token, S.queries + S.kv + head, S), None, S.size)
+    values = load_rows(_start(x, token, S.first_value + head, S), None, S.size)
+    if S.norms_values:
+        values = values.to(tl.float32)
+        values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / S.size + x.eps)
     return to_half(_prepared(x, token, S.queries + head, x.key_norm, S)), to_half(values)
 
 
@@ -101,6 +119,20 @@ def _store(places: tl.tensor, rows: tl.tuple, wanted: tl.tensor, S: tl.constexpr
 def _load(places: tl.tensor, wanted: tl.tensor, S: tl.constexpr) -> tl.tuple:
     keys = load_rows(places, wanted, S.size)
     return keys, load_rows(places + S.kv * PAGE * S.size, wanted, S.size)
+
+
+@triton.jit
+def _first_block(index: tl.tensor, keys: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Where the first block of that many keys starts, of those that this index sees."""
+    return tl.maximum(index + 1 - S.window, 0) // keys * keys
+
+
+@triton.jit
+def _sees(limits: tl.tensor, keys: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    visible = keys <= limits
+    if S.window:
+        visible &= keys > limits - S.window
+    return visible
 
 
 @triton.jit
@@ -124,7 +156,7 @@ def _attend(
     S: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tuple:
-    """Fold in blocks of keys, each query up to its limit, or all of them if `limits` is None.
+    """Fold in blocks of keys, as queries at the indices in `limits` see them, or else all.
 
     `source` is (KV, the sequence's pages, the head). `blocks` is (first index, last index, stride).
     """
@@ -139,7 +171,9 @@ def _attend(
         if limits is None:
             state = _fold(state, query, _load(at, None, S), None, scale)
         else:
-            visible = start + key[None, :] <= limits[:, None]
+            visible = _sees(limits[:, None], start + key[None, :], S)
+            if S.window:  # in decoding, the newest keys of a window are another split's
+                visible &= start + key[None, :] <= last
             state = _fold(state, query, _load(at, start + key <= last, S), visible, scale)
     return state
 
@@ -189,10 +223,15 @@ def prefill_kernel(
     query = to_half(_prepared(x, rows, head, x.query_norm, S))
     source = kv, table + tl.load(sequence + first) * table_width, head // (S.queries // S.kv)
     begin, stride = split * TILE.keys, splits * TILE.keys
-    # The first of this split's blocks that is not whole for every token.
-    edge = begin + (least + stride - TILE.keys - begin) // stride * stride
     state = empty_softmax(TILE.queries, S.size)
-    state = _attend(state, query, None, source, (begin, edge - 1, stride), scale, S, TILE.keys)
+    if x.sinks is not None:
+        state = with_sinks(state, tl.load(x.sinks + head), split == 0)
+    if S.window:
+        edge = begin + _first_block(least, TILE.keys, S)
+    else:
+        # The first of this split's blocks that is not whole for every token.
+        edge = begin + (least + stride - TILE.keys - begin) // stride * stride
+        state = _attend(state, query, None, source, (begin, edge - 1, stride), scale, S, TILE.keys)
     blocks = edge, least + tl.minimum(TILE.queries, stop - first) - 1, stride
     state = _attend(state, query, least + rows - first, source, blocks, scale, S, TILE.keys)
     means, weights = finish(state)
@@ -228,6 +267,8 @@ def decode_kernel(
     token, begin = start + tl.program_id(2), (split - 1) * TILE.keys
     last, own_sequence = tl.load(index + token), tl.load(sequence + token)
     pages, back = table + own_sequence * table_width, tl.arange(0, _RECENT)
+    if S.window:
+        begin += _first_block(last, TILE.keys, S)
     if begin <= last:
         SHARING: tl.constexpr = S.queries // S.kv
         member = tl.arange(0, max(16, triton.next_power_of_2(SHARING)))
@@ -241,6 +282,10 @@ def decode_kernel(
             keys, values = _new_rows(x, tl.maximum(token - back, 0), kv_head, S)
             _store(place + 0 * back, (keys, values), back == 0, S)
             recent = keys, tl.where(new[:, None], values, 0.0)  # another sequence may hold a NaN
+            if S.window:
+                new &= back < S.window
+            if x.sinks is not None:
+                state = with_sinks(state, tl.load(x.sinks + head), True)
             state = _fold(state, to_half(floats), recent, new[None, :], scale)
         else:
             key, newest = tl.arange(0, TILE.keys), last - tl.sum(new.to(tl.int32))
@@ -248,10 +293,14 @@ def decode_kernel(
             older = _load(block + key * S.size, begin + key <= newest, S)
             await_inputs()
             query = to_half(_prepared(x, token + 0 * member, head, x.query_norm, S))
-            state = _fold(state, query, older, (begin + key <= newest)[None, :], scale)
+            visible = begin + key <= newest
+            if S.window:
+                visible &= _sees(last, begin + key, S)
+            state = _fold(state, query, older, visible[None, :], scale)
             stride, source = (splits - 1) * TILE.keys, (kv, pages, kv_head)
             if begin + stride <= newest:
-                limits, blocks = newest + 0 * member, (begin + stride, newest, stride)
+                limits = (last if S.window else newest) + 0 * member
+                blocks = begin + stride, newest, stride
                 state = _attend(state, query, limits, source, blocks, scale, S, TILE.keys)
         means, weights = finish(state)
         at = (tl.program_id(2) * splits + split) * S.queries + head
@@ -275,7 +324,10 @@ def merge_kernel(
     WIDTH: tl.constexpr = S.queries * S.size
     token, first = start + tl.program_id(1), tl.program_id(0) * COLUMNS
     column, split = first + tl.arange(0, COLUMNS)[None, :], tl.arange(0, MOST_SPLITS)[:, None]
-    used = (split < splits) & ((split - 1) * keys <= tl.load(index + token))
+    last = tl.load(index + token)
+    if S.window:
+        last -= _first_block(last, keys, S)
+    used = (split < splits) & ((split - 1) * keys <= last)
     head = (
         first // S.size
         if tl.constexpr(S.size) % COLUMNS == 0
@@ -300,9 +352,9 @@ def attend(
     out: Operand,
 ) -> list[Launch]:
     tokens, width = len(qkv), heads.queries * heads.size
-    pairs = batch.rotation.shape[1] // 2
-    shape = Shape(heads.queries, heads.kv, heads.size, pairs, heads.interleaved)
-    x = Projected(qkv, batch.rotation, heads.query_norm, heads.key_norm, float(heads.eps))
+    shape = Shape.of(heads, batch.rotation.shape[1])
+    norms = heads.query_norm, heads.key_norm, float(heads.eps)
+    x = Projected(qkv, batch.rotation, *norms, heads.sinks)
     inputs, scale = (x, kv, *batch_arguments(batch)), base_two(heads.scale)
     small = tokens <= SMALL_STEP
     take = workspace.array if small else workspace.scratch
@@ -325,6 +377,8 @@ def attend(
 
     def decode(run: range) -> list[Launch]:
         splits = min(short.splits, rows // max(1, len(run)))
+        if heads.window:
+            splits = min(splits, 2 + ceil_div(heads.window, short.keys))
         grid, arguments = (heads.kv, splits, len(run)), (*inputs, parts, run.start, scale)
         first = launch(
             decode_kernel, grid, *arguments, S=shape, **short.options, registers=168, early=True
@@ -335,6 +389,8 @@ def attend(
         tiles, ends = ceil_div(len(span), long.queries), (span.start, span.stop)
         # A few tokens after a long history would leave most of the GPU idle.
         splits = max(1, min(long.splits, rows // (tiles * long.queries), length // long.split_keys))
+        if heads.window:  # the merge could not tell which splits a tile of tokens had written
+            splits = 1
         stores = heads.kv, ceil_div(len(span), _STORED_TOKENS.value)
         grid, arguments = (heads.queries, tiles, splits), (*inputs, parts, out, *ends, scale)
         return [

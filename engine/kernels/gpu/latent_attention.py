@@ -87,7 +87,7 @@ def absorb_kernel(
         y = gemm(starts, token < stop, addresses, codebook.to(tl.int64), TYPE, TILE)
         out = parts.queries + ((token - start) * S.heads + head) * (S.latent + S.rotated)
         tl.store(out[:, None] + rows, to_half(y), (token < stop)[:, None] & (rows < S.latent))
-        if tile == 0:
+        if S.rotated > 0 and tile == 0:
             store_rows(out + S.latent, turn(x, starts + S.plain, real, S), token < stop, S.rotated)
 
 
@@ -116,14 +116,17 @@ def latent_decode_kernel(
         await_inputs()
         starts = parts.queries + (token * S.heads + head) * (S.latent + S.rotated)
         absorbed = load_rows(starts, head < S.heads, S.latent)
-        turned = load_rows(starts + S.latent, head < S.heads, S.rotated)
+        if S.rotated:
+            turned = load_rows(starts + S.latent, head < S.heads, S.rotated)
         state = empty_softmax(TILE.queries, S.latent)
         for first in range(begin, last + 1, stride):
             at = cached_rows(kv, page, first, S) + key * (S.latent + S.rotated)
             page = tl.load(pages + (first + stride) // PAGE, first + stride <= last, 0)
             written = first + key <= last
             latents = load_rows(at, written, S.latent)
-            scores = tl.dot(turned, load_rows(at + S.latent, written, S.rotated).T)
+            scores = None
+            if S.rotated:
+                scores = tl.dot(turned, load_rows(at + S.latent, written, S.rotated).T)
             scores = tl.where(written[None, :], tl.dot(absorbed, latents.T, scores), -float("inf"))
             state = fold(state, scores, scale, latents)
         means, weights = finish(state)

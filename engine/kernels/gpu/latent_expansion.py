@@ -104,7 +104,7 @@ def expand_kernel(
             weights = dequantise(addresses, 0, codebook, keys.shape[1], KEY_TYPE, tl.float16)
             keys = tl.dot(load_rows(rows + first, exists, DEPTH), weights, keys)
         store_rows(parts.keys + place * S.plain, to_half(keys), key >= 0, S.plain)
-        if tl.program_id(1) == 0:
+        if S.rotated > 0 and tl.program_id(1) == 0:
             turned = load_rows(rows + S.latent, exists, S.rotated)
             store_rows(parts.turned + key * S.rotated, turned, key >= 0, S.rotated)
     else:
@@ -130,8 +130,9 @@ def _attend(
     for first in range(blocks[0], blocks[1], KEYS):
         key = first + tl.arange(0, KEYS)
         scores = tl.dot(query[0], load_rows(parts.keys + (base + key) * S.plain, None, S.plain).T)
-        turned = load_rows(parts.turned + key * S.rotated, None, S.rotated)
-        scores = tl.dot(query[1], turned.T, scores)
+        if S.rotated:
+            turned = load_rows(parts.turned + key * S.rotated, None, S.rotated)
+            scores = tl.dot(query[1], turned.T, scores)
         if limits is not None:
             scores = tl.where(key[None, :] <= limits[:, None], scores, -float("inf"))
         values = load_rows(parts.payloads + (base + key) * S.outputs, None, S.outputs)
@@ -165,7 +166,8 @@ def latent_prefill_kernel(
     end = least + tl.minimum(TILE.queries, stop - first)
     if end > 0:
         starts = query_starts(x, rows, head, S)
-        query = to_half(load_rows(starts, None, S.plain)), turn(x, starts + S.plain, rows, S)
+        plain = to_half(load_rows(starts, None, S.plain))
+        query = plain, turn(x, starts + S.plain, rows, S) if S.rotated else plain
         carried = tl.program_id(0) * (stop - start) + rows - start
         state = empty_softmax(TILE.queries, S.outputs)
         if first_key > 0:

@@ -68,10 +68,10 @@ def store_latents(
     place = cached_rows(kv, tl.load(pages + own // PAGE), own, S) + row
     start = x.latents + (token + 1 + row) * S.latents_width - (S.latent + S.rotated)
     latent = load_rows(start, None, S.latent).to(tl.float32)
-    weights, key = (
-        load_rows(x.norm + row, None, S.latent),
-        turn(x, start + S.latent, token + row, S),
-    )
+    weights = load_rows(x.norm + row, None, S.latent)
+    if S.rotated:
+        key = turn(x, start + S.latent, token + row, S)
     latent *= tl.rsqrt(tl.sum(latent * latent, 1, keep_dims=True) / S.latent + x.eps)
     store_rows(place, to_half(latent * weights), row == 0, S.latent)
-    store_rows(place + S.latent, key, row == 0, S.rotated)
+    if S.rotated:
+        store_rows(place + S.latent, key, row == 0, S.rotated)

@@ -15,6 +15,7 @@ PAGE = tl.constexpr(ops.PAGE_TOKENS)
 BATCH = ["index", "sequence", "table", "table_width"]
 # Finite, so that a row which has seen no key yet gives no NaN.
 _LOWEST = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def batch_arguments(batch: ops.Batch) -> tuple[object, ...]:
@@ -84,6 +85,13 @@ def empty_softmax(ROWS: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
     """For each row: the highest score, the sum of the shares, and that of the weighted values."""
     peak = tl.full((ROWS,), _LOWEST, tl.float32)
     return peak, tl.zeros_like(peak), tl.zeros((ROWS, triton.next_power_of_2(SIZE)), tl.float32)
+
+
+@triton.jit
+def with_sinks(state: tl.tuple, sinks: tl.tensor, wanted: tl.tensor) -> tl.tuple:
+    """An empty softmax that has seen, if `wanted`, one score a row whose value is zero."""
+    peak, weight, total = state
+    return tl.where(wanted, sinks * _LOG2_E, peak), tl.where(wanted, 1.0, weight), total
 
 
 @triton.jit

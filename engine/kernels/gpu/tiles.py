@@ -79,10 +79,13 @@ class Flash:
         return {"TILE": self, "warps": self.warps, "stages": self.stages}
 
     def fitting(self, head_size: int) -> "Flash":
-        """Wide heads take half as much at a time, to fit in a GeForce's shared memory."""
+        """Wide heads take less at a time, to fit in a GeForce's shared memory."""
         if head_size <= 128:
             return self
-        return replace(self, queries=max(16, self.queries // 2), keys=self.keys // 2)
+        times = power_of_two(head_size) // 128
+        return replace(
+            self, queries=max(16, self.queries // times), keys=max(16, self.keys // times)
+        )
 
 
 def _large_gemm() -> Tile:

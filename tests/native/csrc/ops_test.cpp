@@ -10,6 +10,7 @@
 #include <numeric>
 #include <random>
 
+#include "csrc/attention_kernels.h"
 #include "csrc/expert_service.h"
 
 using namespace windlass;

@@ -1,0 +1,14 @@
+// Compiled once for each instruction set.
+#include "csrc/isa/attend.h"
+
+#if defined(__AVX512F__) || !defined(__AVX2__)
+#include "csrc/isa/amx_attend.h"
+#else
+constexpr std::nullptr_t attend_amx{};
+#endif
+
+namespace windlass::WINDLASS_ISA {
+
+extern const AttentionKernels kAttentionKernels{store_kv, load_latent, attend, attend_amx};
+
+}  // namespace windlass::WINDLASS_ISA
