@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 
+from engine.replies.bare_keys import read_object
 from engine.replies.formats import ToolFormat, to_json, words
 from engine.replies.output import Output, without_controls
 from engine.replies.scanner import CONTROLS, Reading, Scanner
@@ -45,6 +46,7 @@ class CallReader:
         head, neck, tail = row.call_parts
         before, after = row.section_parts
         self._head, self._neck, self._tail = read(before) + read(head), read(neck), read(tail)
+        self._quote = row.quote and syntax.as_read(row.quote)
         self._closers = self._tail + read(after)
         if row.is_object:
             self._closers = (*read(tail[1:]), "]", *(f"</{each[1:]}" for each in row.other_openers))
@@ -84,7 +86,12 @@ class CallReader:
         if not (name and (yield from scanner.sees(*following))):
             return False
         self._start(name)
-        yield from (self._tagged_arguments(name) if self._row.argument else self.json_arguments())
+        if self._row.argument:
+            yield from self._tagged_arguments(name)
+        elif self._quote and (yield from scanner.sees("{")):
+            yield from read_object(scanner, self._quote, self._output.arguments)
+        else:
+            yield from self.json_arguments()
         return True
 
     def json_arguments(self) -> Reading[None]:

@@ -10,14 +10,14 @@ from typing import Any, Literal, TypeAlias
 # Where the prompt leaves the model: free to begin reasoning, inside it, or past it.
 Phase: TypeAlias = Literal["start", "reasoning", "answer"]
 
-_WORD_BREAK = re.compile(r"\n|(<[|｜].*?[|｜]>|\[[A-Z_]+\])")
+_WORD_BREAK = re.compile(r"\n|(<\|\w+>|<[|｜].*?[|｜]>|\[[A-Z_]+\])")
 
 
 @dataclass(frozen=True)
 class ToolFormat:
     """Layouts as the model's template writes them. Capitals mark what varies.
 
-    Without `argument`, the arguments are a JSON object.
+    Without `argument` or `quote`, the arguments are a JSON object.
     """
 
     name: str
@@ -30,6 +30,7 @@ class ToolFormat:
     names_by_id: bool = False  # NAME is the call's id
     # Found in the source of templates that write something else than the model does.
     evidence: str | None = None
+    quote: str | None = None  # stands around the strings of an object whose keys are bare
 
     @cached_property
     def call_parts(self) -> list[str]:
@@ -67,7 +68,9 @@ class ToolFormat:
     def _write_call(self, call: Mapping[str, Any]) -> str:
         name = call["id"] if self.names_by_id else call["function"]["name"]
         values = call["function"]["arguments"]
-        if self.argument is None:
+        if self.quote:
+            arguments = write_bare(values, self.quote)
+        elif self.argument is None:
             arguments = to_json(values)
         else:
             opening, middle, closing = self.argument_parts
@@ -88,6 +91,7 @@ class ReasoningFormat:
     opening: str
     closing: str
     answer: str = ""  # what stands before the answer's text
+    lead: str = ""  # white space that must follow the opening
 
 
 HERMES = ToolFormat("Hermes", '<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>')
@@ -165,12 +169,16 @@ TOOL_FORMATS = (
         evidence='"[TOOL_CALLS]["',
     ),
     ToolFormat("Devstral", "[TOOL_CALLS]NAME[ARGS]ARGUMENTS", separator=""),
+    ToolFormat(
+        "Gemma 4", "<|tool_call>call:NAMEARGUMENTS<tool_call|>", separator="", quote='<|"|>'
+    ),
 )
 
 REASONING_FORMATS = (
     CHANNELS,
     ReasoningFormat("<think>", "</think>"),
     ReasoningFormat("[THINK]", "[/THINK]"),
+    ReasoningFormat("<|channel>thought", "<channel|>", lead="\n"),
 )
 # The reasoning efforts that clients ask for, and the three that templates know.
 EFFORTS = {
@@ -187,6 +195,16 @@ EFFORTS = {
 def words(layout: str) -> tuple[str, ...]:
     """The parts of a layout between which a model may put more or less white space."""
     return tuple(word for word in _WORD_BREAK.split(layout) if word)
+
+
+def write_bare(value: object, quote: str) -> str:
+    """As JSON, but with bare keys, and with strings unescaped between quotes."""
+    if isinstance(value, Mapping):
+        members = (f"{key}:{write_bare(each, quote)}" for key, each in value.items())
+        return f"{{{','.join(members)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(write_bare(each, quote) for each in value)}]"
+    return quote + value + quote if isinstance(value, str) else to_json(value)
 
 
 def to_json(value: object) -> str:

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 
 from engine.errors import RequestError
+from engine.replies.bare_key_grammar import BareKeyGrammar, Notation
 from engine.replies.deep_schemas import MAX_REFERENCE_DEPTH, on_large_stack, reference_depth
 from engine.replies.formats import Phase, ToolFormat, to_json
 from engine.replies.syntax import Syntax
@@ -57,6 +59,8 @@ class GrammarWriter:
         head, neck, tail = row.call_parts
         if row.argument:
             arguments = self._tagged_arguments(row, field, schema)
+        elif row.quote:
+            arguments = self._bare_arguments(row.quote, field, schema)
         else:
             # As in the APIs that define tools, a tool takes the arguments that it lists.
             closed = (
@@ -70,6 +74,13 @@ class GrammarWriter:
         else:
             opening = self._literal(head + name + neck)
         return self._rule(f"{opening} {arguments} {self._literal(tail)}")
+
+    def _bare_arguments(self, quote: str, field: str, schema: Schema) -> str:
+        schema = {**({} if schema else {"properties": {}}), **schema, "type": "object"}
+        self._json(field, schema)  # which refuses what is no schema
+        string = self._rule(f"{self._literal(quote)} {self._text_until(quote)}")
+        notation = Notation(self._literal, partial(self._json, field), string, quote)
+        return BareKeyGrammar(schema, notation, self._rules).write()
 
     def _tagged_arguments(self, row: ToolFormat, field: str, schema: Schema) -> str:
         opening, middle, closing = row.argument_parts

@@ -17,7 +17,7 @@ _TYPE_OF = {
     dict: "object",
     type(None): "null",
 }
-_ANY = frozenset(_TYPE_OF.values())
+ANY_TYPE = frozenset(_TYPE_OF.values())
 # Some templates show earlier calls in Python's spelling, and the model follows them.
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
 
@@ -38,17 +38,17 @@ def allowed_types(schema: Schema, key: str) -> frozenset[str]:
         seen.add(id(part))
         if "type" in part:
             types.update(
-                "number" if name == "integer" else str(name) for name in _list(part["type"])
+                "number" if name == "integer" else str(name) for name in as_list(part["type"])
             )
         elif "enum" in part or "const" in part:
-            choices = _list(part.get("enum", [part.get("const")]))
+            choices = as_list(part.get("enum", [part.get("const")]))
             types.update(_TYPE_OF.get(type(choice), "object") for choice in choices)
         else:
             pending += (
-                each for name in ("anyOf", "oneOf", "allOf") for each in _list(part.get(name))
+                each for name in ("anyOf", "oneOf", "allOf") for each in as_list(part.get(name))
             )
-            pending.append(_follow(schema, part.get("$ref")))
-    return _ANY.intersection(types) or _ANY
+            pending.append(follow(schema, part.get("$ref")))
+    return ANY_TYPE.intersection(types) or ANY_TYPE
 
 
 def typed_json(text: str, types: frozenset[str]) -> str:
@@ -61,15 +61,15 @@ def typed_json(text: str, types: frozenset[str]) -> str:
     return spelled if found in types and found != "string" else to_json(text)
 
 
-def _list(value: object) -> list[Any]:
+def as_list(value: object) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _follow(root: Schema, reference: object) -> object:
-    if not (isinstance(reference, str) and reference.startswith("#/")):
+def follow(root: Schema, reference: object) -> object:
+    if not (isinstance(reference, str) and reference.startswith("#")):
         return None
     part: object = root
-    for step in reference[2:].split("/"):
+    for step in reference.split("/")[1:]:
         part = part.get(step) if isinstance(part, Mapping) else None
     return part
 

@@ -123,6 +123,9 @@ def _with_calls(message: Message, calls: list[Message], traits: Traits) -> Messa
     writes = traits.writes_calls_after_text if text else traits.writes_calls
     if row and not (writes and (traits.numbers_calls or not row.names_by_id)):
         return message | {"content": text + "\n" * bool(text) + row.write(calls)}
+    if text and traits.puts_text_after_results:
+        reasoning = "\n\n".join(filter(None, (message.get("reasoning_content"), text)))
+        message, text = message | {"reasoning_content": reasoning}, ""
     if traits.text_arguments:
         for call in calls:
             call["function"] = call["function"] | {

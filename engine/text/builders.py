@@ -22,7 +22,7 @@ def byte_level_bpe(
         normal = [token for token, kind in zip(tokens, kinds, strict=True) if kind == NORMAL]
         pairs = _merges_into(normal, set(normal))
     else:
-        pairs = [merge.partition(" ")[::2] for merge in merges]
+        pairs = merge_pairs(merges)
     model = models.BPE(vocabulary, pairs, ignore_merges=splitting.whole_words)
     backend = tokenizers.Tokenizer(model)
     if splitting.composes:
@@ -39,10 +39,16 @@ def sentencepiece_bpe(
     tokens: Sequence[str], kinds: Sequence[int], scores: Sequence[float], adds_space: bool
 ) -> tokenizers.Tokenizer:
     """SentencePiece joins the two neighbours that make the best-scoring piece, again and again."""
-    vocabulary = _numbered(tokens)
     normal = (id for id, kind in enumerate(kinds) if kind == NORMAL)
     best_first = (tokens[id] for id in sorted(normal, key=lambda id: -scores[id]))
-    merges = _merges_into(best_first, vocabulary)
+    return character_bpe(tokens, kinds, _merges_into(best_first, set(tokens)), adds_space)
+
+
+def character_bpe(
+    tokens: Sequence[str], kinds: Sequence[int], merges: list[tuple[str, str]], adds_space: bool
+) -> tokenizers.Tokenizer:
+    """It merges characters across the whole text, and spells those that it lacks in bytes."""
+    vocabulary = _numbered(tokens)
     unknown = tokens[kinds.index(UNKNOWN)] if UNKNOWN in kinds else None
     model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
@@ -55,6 +61,10 @@ def sentencepiece_bpe(
     backend.decoder = decoders.Sequence(decoding)
     _add_whole_tokens(backend, tokens, kinds)
     return backend
+
+
+def merge_pairs(merges: Iterable[str]) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in merges]
 
 
 def _merges_into(pieces: Iterable[str], vocabulary: Container[str]) -> list[tuple[str, str]]:

@@ -114,7 +114,7 @@ class ChatFormat:
         opened = self._opened(earlier, variables, effort)
         if not (row and reasoning) or opened.phase == "answer":
             return opened
-        opening = row.opening if opened.phase == "start" else ""
+        opening = row.opening + row.lead if opened.phase == "start" else ""
         return Prompt(opened.text + opening + reasoning, "reasoning", continues=True)
 
     def _render(self, messages: list[Message], variables: Message, opens: bool = True) -> str:

@@ -3,7 +3,14 @@
 from engine.checkpoint.fields import Fields
 from engine.checkpoint.files import damaged
 from engine.errors import EngineError
-from engine.text.builders import NORMAL, UNUSED, byte_level_bpe, sentencepiece_bpe
+from engine.text.builders import (
+    NORMAL,
+    UNUSED,
+    byte_level_bpe,
+    character_bpe,
+    merge_pairs,
+    sentencepiece_bpe,
+)
 from engine.text.splittings import KIMI, SPLITTINGS
 from engine.text.tokenizer import Tokenizer
 
@@ -14,7 +21,7 @@ _SENTENCEPIECE_IDS = {f"{_PREFIX}bos_token_id": 1, f"{_PREFIX}eos_token_id": 2}
 
 
 def gguf_tokenizer(metadata: Fields) -> Tokenizer:
-    metadata.require(f"{_PREFIX}model", "gpt2", "llama")
+    metadata.require(f"{_PREFIX}model", "gpt2", "llama", "gemma4")
     tokens = metadata.list_of(str, f"{_PREFIX}tokens")
     kinds = metadata.list_of(int, f"{_PREFIX}token_type", [NORMAL] * len(tokens))
     scores = metadata.list_of(float, f"{_PREFIX}scores", [0.0] * len(tokens))
@@ -25,6 +32,11 @@ def gguf_tokenizer(metadata: Fields) -> Tokenizer:
         metadata = metadata.with_defaults(_SENTENCEPIECE_IDS)
         adds_space = metadata.flag(f"{_PREFIX}add_space_prefix", True)
         backend, adds_start = sentencepiece_bpe(tokens, kinds, scores, adds_space), True
+    elif metadata.text(f"{_PREFIX}model") == "gemma4":
+        # Early files deny that the model needs its start token.
+        metadata = Fields({**metadata.values, f"{_PREFIX}add_bos_token": True}, metadata.source)
+        pairs = merge_pairs(metadata.list_of(str, f"{_PREFIX}merges"))
+        backend, adds_start = character_bpe(tokens, kinds, pairs, adds_space=False), True
     else:
         if metadata.text(f"{_PREFIX}pre", "default") == "default":
             raise EngineError(

@@ -31,8 +31,8 @@ _TEKKEN = rf"{_cased_word()}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 _QWEN35 = (
     rf"{_ENDING}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 )
-_MINIMAX_WORD = _cased_word(ending=f"{_ENDING}?")
-_MINIMAX = rf"{_MINIMAX_WORD}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+_O200K_WORD = _cased_word(ending=f"{_ENDING}?")
+_O200K = rf"{_O200K_WORD}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 _KIMI_WORD = _cased_word(r"&&[^\p{Han}]", f"{_ENDING}?")
 KIMI = Splitting((rf"\p{{Han}}+|{_KIMI_WORD}|\p{{N}}{{1,3}}|{_REST}",), whole_words=True)
 
@@ -84,7 +84,8 @@ SPLITTINGS = {
         "kimi-k2": KIMI,
         "qwen35": Splitting((_QWEN35,), composes=True),
         "glm4": Splitting((_LLAMA3,), whole_words=True),
-        "minimax-m2": Splitting((_MINIMAX,)),
+        "minimax-m2": Splitting((_O200K,)),
+        "gpt-4o": Splitting((_O200K,), whole_words=True),
     }.items()
     for name in names.split()
 }

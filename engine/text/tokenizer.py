@@ -16,17 +16,22 @@ _BREAK = "\ufdd0\ufdef\ufdd1\ufdee"
 # Checkpoints often leave some of these out of their list of end tokens.
 _END_SPELLINGS = (
     "</s>",
+    "<eos>",
+    "<turn|>",
+    "<|call|>",
     "<|end_of_text|>",
     "<|endoftext|>",
     "<|eom_id|>",
     "<|eot_id|>",
     "<|im_end|>",
     "<|observation|>",
+    "<|return|>",
+    "<|tool_response>",
     "<|user|>",
     "[e~[",
 )
 # Some vocabularies fail to mark their role tokens as special.
-_LOOKS_LIKE_CONTROL = re.compile("<[|\uff5c].+[|\uff5c]>")
+_LOOKS_LIKE_CONTROL = re.compile(r"<[|\uff5c].+[|\uff5c]>|<\|\w+>|<\w+\|>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE spells printable Latin-1 bytes as themselves, and the others from U+0100 on.
@@ -72,6 +77,9 @@ class Tokenizer:
         self.end_ids: frozenset[int] = frozenset(end_ids) | {
             id for id, token in controls.items() if token.content in _END_SPELLINGS
         }
+        ids = {token.content: id for id, token in controls.items()}
+        if "<|channel|>" in ids:  # some of gpt-oss's files list what only ends one message
+            self.end_ids -= {ids.get("<|end|>")}
         spellings = (token.content for token in controls.values() if len(token.content) > 1)
         self._control_pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         self._prepare_backend(controls.values())

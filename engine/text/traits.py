@@ -97,8 +97,12 @@ class Traits:
 
     @cached_property
     def writes_calls_after_text(self) -> bool:
-        asked = {**_REPLY, "tool_calls": [_call(0, self.text_arguments)]}
-        return "(value0)" in self._render([_USER, asked, _result(0)], tools=_TOOLS)
+        return "(value0)" in self._round_with_text
+
+    @cached_property
+    def puts_text_after_results(self) -> bool:
+        """Gemma 4's does, and then ends the turn that the model is to go on with."""
+        return 0 <= self._round_with_text.find("(result0)") < self._round_with_text.find("(reply)")
 
     @cached_property
     def writes_several_calls(self) -> bool:
@@ -125,6 +129,11 @@ class Traits:
     @property
     def reasoning_key(self) -> str:
         return "thinking" if self.reasoning_format is CHANNELS else "reasoning_content"
+
+    @cached_property
+    def _round_with_text(self) -> str:
+        asked = {**_REPLY, "tool_calls": [_call(0, self.text_arguments)]}
+        return self._render([_USER, asked, _result(0)], tools=_TOOLS)
 
     def _shows_call(self, as_text: bool) -> bool:
         return any("(value0)" in self._round(null, as_text) for null in (False, True))

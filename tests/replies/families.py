@@ -35,6 +35,7 @@ FAMILIES = {
     "openai-gpt-oss-120b": "gpt-oss",
     "mistralai-Mistral-Nemo-Instruct-2407": "Mistral Nemo",
     "mistralai-Ministral-3-14B-Reasoning-2512": "Devstral",
+    "google-gemma-4-31B-it": "Gemma 4",
 }
 PARAMETERS = {
     "type": "object",
@@ -54,7 +55,7 @@ TOOLS = [
 ]
 USER = {"role": "user", "content": "Go"}
 _ENDS = "</s> <|im_end|> <|eot_id|> <|end_of_text|> <｜end▁of▁sentence｜> <|call|> <|return|> [e~["
-_CONTROL = re.compile(r"<[|｜][\w▁]+[|｜]>|\[(?:TOOL_CALLS|ARGS|/?THINK)\]")
+_CONTROL = re.compile(r"<[|｜][\w▁\"]+[|｜]>|<\|\w+>|<\w+\|>|\[(?:TOOL_CALLS|ARGS|/?THINK)\]")
 
 
 def source(name):
@@ -69,7 +70,7 @@ class Family:
         backend = tokenizers.Tokenizer(models.BPE({c: id for id, c in enumerate(alphabet)}, []))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = decoders.ByteLevel()
-        ends = [*_ENDS.split(), "<|observation|>"]
+        ends = [*_ENDS.split(), "<|observation|>", "<turn|>", "<|tool_response>"]
         backend.add_special_tokens(["<s>", *ends, *sorted(set(_CONTROL.findall(text)))])
         backend.add_tokens([tag for tag in ("<think>", "</think>", "<tool_call>") if tag in text])
         named = {"bos_token": "<s>", "eos_token": "</s>"}

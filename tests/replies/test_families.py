@@ -262,4 +262,4 @@ def test_a_bad_request_names_its_field(field, messages, options):
 
 def test_tools_are_refused_where_their_calls_could_not_be_read():
     with pytest.raises(RequestError, match="cannot read"):
-        family("google-gemma-4-31B-it").prepare(tools=TOOLS)
+        family("ByteDance-Seed-OSS").prepare(tools=TOOLS)

@@ -48,6 +48,7 @@ def tokenizer(request, tmp_path_factory):
         "gpt-2",
         "deepseek-llm",
         "deepseek-coder",
+        "gemma-4",
     ],
 )
 def test_peer_vectors(name):
@@ -56,7 +57,7 @@ def test_peer_vectors(name):
     lines = stem.with_suffix(".gguf.out").read_text().splitlines()
     assert len(lines) > 40
     tokenizer = peer_tokenizer(name)
-    for text, line in zip(texts[:-1], lines, strict=True):
+    for text, line in zip(texts if texts[-1] else texts[:-1], lines, strict=True):
         if name == "qwen35" and not unicodedata.is_normalized("NFC", text):
             continue  # the model's own tokenizer composes accents, and the peer's does not
         ids = [int(id) for id in line.split()]
@@ -72,11 +73,24 @@ def test_peer_vectors(name):
         ("llama-spm", 1, {2}),
         ("llama-bpe", 128000, {128001, 128009}),
         ("qwen2", None, {151643, 151645}),
+        ("gemma-4", 2, {1, 50, 106}),
     ],
 )
 def test_start_and_end_tokens_of_real_vocabularies(name, start, ends):
     tokenizer = peer_tokenizer(name)
     assert (tokenizer.start_id, tokenizer.end_ids) == (start, ends)
+
+
+def test_gpt_oss_goes_on_after_the_end_of_a_message(tmp_path):
+    model, controls = tiny_model(), ["<|channel|>", "<|end|>", "<|call|>", "<|return|>"]
+    metadata = {
+        "tokenizer.ggml.pre": "gpt-4o",
+        "tokenizer.ggml.tokens": TOKENS + controls,
+        "tokenizer.ggml.token_type": [1] * START_ID + [3] * 7,
+        "tokenizer.ggml.eot_token_id": len(TOKENS) + 1,
+    }
+    tokenizer = load(model.write_gguf(tmp_path / "tiny.gguf", metadata=metadata))
+    assert tokenizer.end_ids == {END_ID, len(TOKENS) + 2, len(TOKENS) + 3}
 
 
 def test_sentencepiece_keeps_a_space_only_in_a_continuation():
