@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 from functools import cache
+from typing import ClassVar
 
 import numpy as np
+
+TRELLIS_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Format:
     codebook_of: str | None = None  # the class in gguf.quants that has its tables
     # A promise that each aligned 512 weights of a row have one scale, which AMX makes use of.
     shares_scales: bool = field(default=False, compare=False)
+    band_rows: ClassVar[int] = 1  # that are stored together
 
     @property
     def quantised(self) -> bool:
@@ -26,6 +30,49 @@ class Format:
         return weights // self.block_weights * self.block_bytes
 
 
+@dataclass(frozen=True)
+class TrellisFormat(Format):
+    """EXL3. A weight's level follows from its state: the 16 bits of a stream that end with its own.
+
+    A matrix is diag(output scales) H levels H diag(input scales), where H is the orthonormal
+    Hadamard transform of each 128 rows or columns. Both sizes are padded to multiples of 128.
+
+    In memory, the float16 input scales come first, and then the bands of 128 rows. A band is its
+    float16 output scales, and for each 16 columns `bits` planes of 64 words. Word u of each plane
+    belongs to unit u, which has rows 16 * (u // 8) + u % 8 and 8 below that. Eight units form a
+    stream, which runs from the top bit of each word and ends where it began. A unit's weight
+    8a + 4b + 2c + d, for b, c and d below 2, lies in its row b and column 2a + 8c + d.
+    """
+
+    bits: int = 0
+    codebook: str = ""  # the default one, or else "mcg" or "mul1"
+    band_rows: ClassVar[int] = TRELLIS_BLOCK
+
+    @property
+    def quantised(self) -> bool:
+        return False
+
+    def size(self, weights: int) -> int:
+        return weights * self.bits // 8
+
+    def part_bytes(self, columns: int) -> tuple[int, int]:
+        """Of the input scales, and of a band."""
+        padded = columns + -columns % TRELLIS_BLOCK
+        return 2 * padded, TRELLIS_BLOCK * (2 + self.size(padded))
+
+
+# By bits and codebook.
+TRELLIS_FORMATS: dict[tuple[float, str], TrellisFormat] = {
+    (bits, book): TrellisFormat(
+        f"EXL3_{bits}_{book.upper()}".rstrip("_"),
+        TRELLIS_BLOCK,
+        16 * bits,
+        bits=bits,
+        codebook=book,
+    )
+    for bits in range(1, 9)
+    for book in ("", "mcg", "mul1")
+}
 FORMATS = {
     row.name: row
     for row in (
@@ -62,7 +109,7 @@ OWN_FORMATS = ("F8_128", "Q4_128")
 # Safetensors' types that no kernel decodes, but that those layouts are made of.
 RAW_TYPES = {
     name: Format(name, 1, size)
-    for name, size in {"F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "I32": 4, "I64": 8}.items()
+    for name, size in {"F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "I16": 2, "I32": 4, "I64": 8}.items()
 }
 
 

@@ -1,11 +1,12 @@
 """A tensor where it lies in a checkpoint file, or how it is derived from what lies there."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from engine.formats import FORMATS, Format
+from engine.formats import FORMATS, Format, TrellisFormat
 
 _SHARED_SCALES = replace(FORMATS["Q4_128"], shares_scales=True)
 
@@ -44,6 +45,22 @@ class AmxTiles(NamedTuple):
         return _SHARED_SCALES if self.part_columns % 512 == 0 else FORMATS["Q4_128"]
 
 
+class Trellis(NamedTuple):
+    """EXL3's tiles, with scales that are float16, or else signs packed into words."""
+
+    tiles: "StoredTensor"
+    input_scales: "StoredTensor"
+    output_scales: "StoredTensor"
+    bands: Sequence[int]  # the file's, in this matrix's order
+
+
+class TrellisScales(NamedTuple):
+    """Some blocks of a Trellis's scales, as rows of float16."""
+
+    source: "StoredTensor"
+    blocks: Sequence[int]
+
+
 class Recoded(NamedTuple):
     """Another tensor's weights, rounded to this one's format."""
 
@@ -77,7 +94,15 @@ class Mapped(NamedTuple):
 
 
 Recipe: TypeAlias = (
-    ScaledFloats | PackedNibbles | AmxTiles | Recoded | HeadRows | HeadColumns | Mapped
+    ScaledFloats
+    | PackedNibbles
+    | AmxTiles
+    | Trellis
+    | TrellisScales
+    | Recoded
+    | HeadRows
+    | HeadColumns
+    | Mapped
 )
 
 
@@ -108,7 +133,21 @@ class StoredTensor:
         return self.row_stride is None and self.recipe is None
 
     @property
+    def lead(self) -> int:
+        """The rows before its first one that are loaded with it, as they share a band."""
+        return self.corner[0] % self.format.band_rows
+
+    @property
+    def bands(self) -> range:
+        """Of its recipe's bands, those that it has rows of."""
+        top, size = self.corner[0], self.format.band_rows
+        return range(top // size, -(-(top + self.shape[0]) // size))
+
+    @property
     def nbytes(self) -> int:
+        if isinstance(self.format, TrellisFormat) and all(self.shape):
+            scales, band = self.format.part_bytes(self.shape[1])
+            return scales + len(self.bands) * band
         return self.format.size(math.prod(self.shape))
 
     @property
@@ -127,6 +166,8 @@ class StoredTensor:
         rows, columns = self.shape
         if stop - start == columns:
             return self
+        if isinstance(self.recipe, Trellis) and start % self.format.block_weights and start < stop:
+            return self.recoded(FORMATS["BF16"]).columns(start, stop)
         if self.recipe is not None:
             corner = self.corner[0], self.corner[1] + start
             format = replace(self.format, shares_scales=False) if start % 512 else self.format
@@ -159,8 +200,15 @@ class StoredTensor:
     def head_rows(self, heads: int, start: int, stop: int) -> "StoredTensor":
         """Those rows of each of a matrix's heads: [heads * (stop - start), columns]."""
         rows, columns = self.shape
-        recipe = HeadRows(self, rows // heads, start, stop, transposed=False)
-        return self.derive(recipe, (heads * (stop - start), columns), self.format)
+        each, shape = rows // heads, (heads * (stop - start), columns)
+        if not isinstance(self.recipe, Trellis):
+            return self.derive(HeadRows(self, each, start, stop, False), shape, self.format)
+        if (self.lead | each | start | stop) % self.format.band_rows:
+            return self.recoded(FORMATS["BF16"]).head_rows(heads, start, stop)
+        firsts = enumerate(range(0, rows, self.format.band_rows), self.bands.start)
+        bands = tuple(self.recipe.bands[band] for band, row in firsts if start <= row % each < stop)
+        recipe = self.recipe._replace(bands=bands)
+        return replace(self, shape=shape, recipe=recipe, corner=(0, self.corner[1]))
 
     def head_rows_transposed(self, heads: int, start: int, stop: int) -> "StoredTensor":
         """The same, as floats: [heads * columns, stop - start]."""
@@ -177,6 +225,8 @@ class StoredTensor:
         """Those columns of each of a matrix's heads: [rows, heads * (stop - start)]."""
         if heads == 1 or start == stop:
             return self.columns(start, stop)
+        if isinstance(self.recipe, Trellis):
+            return self.recoded(FORMATS["BF16"]).head_columns(heads, start, stop)
         rows, columns = self.shape
         recipe = HeadColumns(self, columns // heads, start, stop)
         return self.derive(recipe, (rows, heads * (stop - start)), self.format)

@@ -1,13 +1,15 @@
 """Reading a piece of a tensor on one thread, in the format that the kernels are to see."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import assert_never
 
 import numpy as np
 
 from engine.errors import EngineError
-from engine.formats import FORMATS, codebook
+from engine.formats import FORMATS, TRELLIS_BLOCK, TrellisFormat, codebook
+from engine.kernels import trellis
 from engine.native import native
 from engine.weights import (
     AmxTiles,
@@ -18,13 +20,15 @@ from engine.weights import (
     Recoded,
     ScaledFloats,
     StoredTensor,
+    Trellis,
+    TrellisScales,
 )
 
 _F32, _F8 = FORMATS["F32"], FORMATS["F8_128"]
 
 
 def fill(matrix: StoredTensor, out: np.ndarray) -> None:
-    """`out` has a row of bytes for each of the matrix's."""
+    """`out` has a row of bytes for each of the matrix's, or for each band of a trellis."""
     recipe = matrix.recipe
     top, left = matrix.corner
     rows, columns = range(top, top + matrix.shape[0]), range(left, left + matrix.shape[1])
@@ -37,8 +41,13 @@ def fill(matrix: StoredTensor, out: np.ndarray) -> None:
             _check(matrix, _packed_nibbles(recipe, rows, columns, matrix.format.name, out))
         case AmxTiles():
             _check(matrix, _amx_tiles(recipe, rows, columns, out))
+        case Trellis():
+            planes = trellis.to_planes(_tiles(matrix))
+            out.view(np.uint32).reshape(planes.shape)[:] = planes
+        case TrellisScales():
+            out.view(np.float16)[:] = _trellis_scales(*recipe)
         case Recoded():
-            _recode(_window(recipe.source, rows, columns), matrix.format.name, out)
+            _recode(_part(recipe.source, rows, columns), matrix.format.name, out)
         case HeadRows():
             _head_rows(recipe, rows, columns, out)
         case HeadColumns():
@@ -60,6 +69,25 @@ def read_floats(matrix: StoredTensor) -> np.ndarray:
     out = np.empty(matrix.shape, np.float32)
     _recode(matrix, _F32.name, out.view(np.uint8))
     return out
+
+
+def trellis_pieces(
+    matrix: StoredTensor, out: np.ndarray, piece_bytes: int
+) -> Iterator[tuple[StoredTensor, np.ndarray]]:
+    """Its scales, and then runs of columns, which lie together in the file. Each is for `fill`."""
+    assert isinstance(matrix.recipe, Trellis) and isinstance(matrix.format, TrellisFormat)
+    head, band = matrix.format.part_bytes(columns := matrix.shape[1])
+    bands, scale_bytes = out[head:].reshape(-1, band), 2 * TRELLIS_BLOCK
+    places = out[:head].reshape(-1, scale_bytes), bands[:, :scale_bytes]
+    for scales, place in zip(_scales_of(matrix), places, strict=True):
+        yield matrix.derive(scales, (len(place), TRELLIS_BLOCK), FORMATS["F16"]), place
+    tiles, size = matrix.recipe.tiles, matrix.format.size
+    step = max(piece_bytes * tiles.shape[0] // (8 * tiles.nbytes), 1) * TRELLIS_BLOCK
+    for start in range(0, columns, step):
+        place = bands[:, scale_bytes + size(start * TRELLIS_BLOCK) :][
+            :, : size(step * TRELLIS_BLOCK)
+        ]
+        yield matrix.columns(start, min(start + step, columns)), place
 
 
 def shrunk(path: Path) -> EngineError:
@@ -96,6 +124,14 @@ def _window(tensor: StoredTensor, rows: range, columns: range) -> StoredTensor:
     return tensor.as_matrix().rows(rows.start, rows.stop).columns(columns.start, columns.stop)
 
 
+def _part(tensor: StoredTensor, rows: range, columns: range) -> StoredTensor:
+    """A window that is only to be decoded, and so may start inside a trellis's block."""
+    if not isinstance(tensor.recipe, Trellis):
+        return _window(tensor, rows, columns)
+    corner = tensor.corner[0] + rows.start, tensor.corner[1] + columns.start
+    return replace(tensor, shape=(len(rows), len(columns)), corner=corner)
+
+
 def _runs(span: range, size: int) -> Iterator[tuple[int, range, slice]]:
     """Cut at multiples of `size`: each run's number, its place in that run, and in the span."""
     for number in range(span.start // size, -(-span.stop // size)):
@@ -115,7 +151,9 @@ def _check(matrix: StoredTensor, in_range: bool) -> None:
 def _recode(source: StoredTensor, format: str, out: np.ndarray) -> None:
     columns = source.shape[1]
     unit = source.format.block_weights
-    if columns % unit or source.corner[1] % unit:
+    if isinstance(source.recipe, Trellis):
+        data, kind = _trellis_floats(source).view(np.uint8), _F32
+    elif columns % unit or source.corner[1] % unit:
         # Only derived tensors get here: a finer format was cut inside one of their blocks.
         lead = source.corner[1] % unit
         whole = source.columns(-lead, -(-(lead + columns) // unit) * unit - lead)
@@ -183,6 +221,49 @@ def _amx_tiles(recipe: AmxTiles, rows: range, columns: range, out: np.ndarray) -
                 out[out_rows, format.size(out_columns.start) : format.size(out_columns.stop)],
             )
     return in_range
+
+
+def _scales_of(matrix: StoredTensor) -> tuple[TrellisScales, TrellisScales]:
+    """Those of all the blocks of columns, and of all the bands, that a trellis's window touches."""
+    assert isinstance(matrix.recipe, Trellis)
+    left, bands = matrix.corner[1], matrix.bands
+    blocks = range(left // TRELLIS_BLOCK, -(-(left + matrix.shape[1]) // TRELLIS_BLOCK))
+    return (
+        TrellisScales(matrix.recipe.input_scales, blocks),
+        TrellisScales(matrix.recipe.output_scales, matrix.recipe.bands[bands.start : bands.stop]),
+    )
+
+
+def _trellis_scales(source: StoredTensor, blocks: Sequence[int]) -> np.ndarray:
+    data = read_bytes(source.as_matrix())
+    if source.format.name == "F16":
+        scales = data.view(np.float16)
+    else:
+        scales = 1 - 2 * np.unpackbits(data, bitorder="little").astype(np.float16)
+    _check(source, bool(np.isfinite(scales).all()))
+    return scales.reshape(-1, TRELLIS_BLOCK).take(blocks, 0)
+
+
+def _tiles(matrix: StoredTensor) -> np.ndarray:
+    """Those that go with its scales."""
+    assert isinstance(matrix.recipe, Trellis)
+    (_, blocks), (_, bands) = _scales_of(matrix)
+    steps, count, shorts = matrix.recipe.tiles.shape
+    flat = replace(matrix.recipe.tiles, shape=(steps, count * shorts))
+    words = read_bytes(flat.rows(8 * blocks[0], 8 * blocks[-1] + 8)).view(np.uint32)
+    words = words.reshape(len(words), -1, 4 * shorts)
+    chosen = (
+        words[:, bands.start : bands.stop] if isinstance(bands, range) else words.take(bands, 1)
+    )
+    return chosen.reshape(len(words), -1, shorts // 2)
+
+
+def _trellis_floats(matrix: StoredTensor) -> np.ndarray:
+    assert isinstance(matrix.format, TrellisFormat)
+    inputs, outputs = (_trellis_scales(*each).ravel() for each in _scales_of(matrix))
+    weights = trellis.decode(_tiles(matrix), inputs, outputs, matrix.format)
+    (rows, columns), left = matrix.shape, matrix.corner[1] % TRELLIS_BLOCK
+    return weights[matrix.lead : matrix.lead + rows, left : left + columns].copy()
 
 
 def _head_columns(recipe: HeadColumns, rows: range, columns: range, out: np.ndarray) -> None:

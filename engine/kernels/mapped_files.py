@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.kernels.conversion import fill, shrunk
+from engine.kernels.conversion import fill, shrunk, trellis_pieces
 from engine.native import native
-from engine.weights import Recoded, StoredTensor
+from engine.weights import Recoded, StoredTensor, Trellis
 
 # Of the file. Small enough for all threads' pieces to be no burden on RAM, and large enough
 # to hide Python's share of the work.
@@ -85,6 +85,9 @@ def _pieces(parts: Iterable[Part]) -> Iterator[Part]:
         if out.dtype != np.uint8 or out.size != stored.nbytes or not out.flags.c_contiguous:
             raise ValueError(f"{stored.name} needs {stored.nbytes} contiguous bytes")
         if not out.size:
+            continue
+        if isinstance(stored.recipe, Trellis):
+            yield from trellis_pieces(stored, out, PIECE_BYTES)
             continue
         matrix = stored.as_matrix()
         rows = matrix.shape[0]
