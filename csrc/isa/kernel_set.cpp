@@ -24,8 +24,14 @@ void multiply(const Matrix& matrix, const Product& product) {
   if constexpr (kTuned) {
     if (product.tokens == 1) return stream_rows<Format, Piece, 1>(matrix, product);
   }
-  if (product.tokens <= kMaxStreamTokens) {
-    stream_rows<Format, Piece, kMaxStreamTokens>(matrix, product);
+  // Each row reads every token's inputs, so more tokens gain only while those stay in the cache.
+  constexpr int kMostTokens = kTuned ? 2 * kMaxStreamTokens : kMaxStreamTokens;
+  constexpr size_t kCachedBytes = 40 << 10;
+  const size_t input_bytes =
+      Format::kQuantised ? quantised_bytes(matrix.columns) : matrix.columns * sizeof(float);
+  if (product.tokens <= kMaxStreamTokens ||
+      (product.tokens <= kMostTokens && product.tokens * input_bytes <= kCachedBytes)) {
+    stream_rows<Format, Piece, kMostTokens>(matrix, product);
   } else {
     multiply_tiles<Format, Tile>(matrix, product);
   }

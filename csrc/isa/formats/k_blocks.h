@@ -14,11 +14,10 @@ INLINE void double_lanes(Words x, Words y, Words* out) {
 }
 
 // From 32 bytes, each with one bit for each group.
-template <int kBit>
-INLINE void add_top_bits(Blocks blocks, int at, Words* levels) {
+INLINE void add_fifth_bits(Blocks blocks, int at, Words* levels) {
   UNROLL for (int half = 0; half < 2; ++half) {
     // Moved to the top of its byte, an inverted bit picks zero.
-    const Words inverted = ~blocks.quads(at + 16 * half, 0), set = Words{} + (0x01010101 << kBit);
+    const Words inverted = ~blocks.quads(at + 16 * half, 0), set = Words{} + 0x10101010;
     Words bits[4];
     double_lanes(inverted, inverted, bits);
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -110,7 +109,7 @@ struct Q4_K : Quantised<256, 144, 15> {
 struct Q5_K : Quantised<256, 176, 31> {
   INLINE static void decode(Blocks blocks, Result& out) {
     decode_k_nibbles<true>(blocks, 48, out);
-    add_top_bits<4>(blocks, 16, out.levels);
+    add_fifth_bits(blocks, 16, out.levels);
   }
 };
 
