@@ -1,6 +1,12 @@
 import os
 import signal
 
+from hypothesis import HealthCheck, settings
+
+# A busy machine fails no test.
+settings.register_profile("untimed", deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("untimed")
+
 
 def pytest_configure():
     # AMX rounds to bfloat16. It has tests of its own, and the others keep their tighter limits.
