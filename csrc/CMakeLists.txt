@@ -2,6 +2,9 @@ add_library(windlass_kernels STATIC
   expert_service.cpp
   mailbox.cpp
   pool.cpp
+  paging/mixing.cpp
+  paging/pager.cpp
+  paging/shelf.cpp
   ops/all_reduce.cpp
   ops/attend_spans.cpp
   ops/attention.cpp

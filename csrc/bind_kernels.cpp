@@ -1,44 +1,17 @@
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
-#include <functional>
 
-#include "csrc/bindings.h"
+#include "csrc/bind_program.h"
 #include "csrc/expert_service.h"
 #include "csrc/ops/indexer.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
-using namespace windlass;
+#include "csrc/paging/pager.h"
 
 namespace {
-
-// Never converted: a program must see later writes to the caller's own array.
-template <class T, size_t kAxes>
-using Array = nb::ndarray<nb::numpy, T, nb::ndim<kAxes>, nb::c_contig, nb::device::cpu>;
-using InArray = Array<const float, 2>;
-using OutArray = Array<float, 2>;
-using Indices = Array<const int32_t, 1>;
-using OptionalVector = std::optional<Array<const float, 1>>;
-
-consteval auto operator""_array(const char* name, size_t) { return nb::arg(name).noconvert(); }
-
-template <class T>
-Rows<T> rows(const Array<T, 2>& array) {
-  return {array.data(), static_cast<int>(array.shape(0)), static_cast<int>(array.shape(1))};
-}
-
-template <class T>
-std::span<T> span(const Array<T, 1>& array) {
-  return {array.data(), array.size()};
-}
-
-Vector span(const OptionalVector& array) { return array ? span(*array) : Vector(); }
 
 using ActivationFields = std::array<float, 4>;
 Activation activation(const ActivationFields& fields) {
@@ -52,25 +25,6 @@ Vector row_of(const std::optional<InArray>& array, int id) {
   require(id >= 0 && size_t(id) < array->shape(0), "biases and scales need a row for each expert");
   return {rows(*array)[id], array->shape(1)};
 }
-
-template <class T>
-Rows<T> rows(const std::optional<Array<T, 2>>& array) {
-  return array ? rows(*array) : Rows<T>{};
-}
-
-// These two hold the arrays that their matrices point into.
-struct HeldMatrix {
-  Matrix matrix;
-  Array<const uint8_t, 1> data;
-  Indices codebook;
-};
-
-using ExpertVectors = std::array<std::optional<InArray>, 4>;
-struct HeldBank {
-  ExpertBank bank;
-  std::vector<HeldMatrix> matrices;
-  ExpertVectors vectors;
-};
 
 // One layer's pooled keys, as a step sees them.
 struct HeldKeys {
@@ -90,12 +44,6 @@ struct HeldKeys {
             interleaved, span(norm), span(norm_bias), span(gate_bias), eps};
   }
   Batch batch() const { return {span(index), span(sequence), rows(page_table), rows(rotation)}; }
-};
-
-// A list of ops, which runs without Python. Each holds the arrays that it uses.
-struct Program {
-  Processor& cpu;
-  std::vector<std::function<void(Processor&)>> ops{};
 };
 
 void bind_weights(nb::module_& module) {
@@ -361,8 +309,8 @@ void bind_program(nb::module_& module) {
                         size_t(first_choice) + choices <= experts.shape(1),
                     "a mixture's choices must lie within its routing");
             program.ops.emplace_back([=, bank = &held.bank](Processor& cpu) {
-              mix_experts(cpu, rows(x), *bank, rows(experts).columns(first_choice, choices),
-                          rows(weights).columns(first_choice, choices), scale, rows(out));
+              mix_any_experts(cpu, rows(x), *bank, rows(experts).columns(first_choice, choices),
+                              rows(weights).columns(first_choice, choices), scale, rows(out));
             });
           },
           "x"_array, "bank"_a, "experts"_array, "weights"_array, "first_choice"_a, "choices"_a,
@@ -418,10 +366,11 @@ void bind_expert_service(nb::module_& module) {
           "bank"_a, nb::keep_alive<1, 2>())
       .def(
           "serve",
-          [](ExpertService& service, int rounds, double patience) {
-            return service.serve(rounds, nanoseconds(patience));
+          [](ExpertService& service, int rounds, double patience,
+             const ExpertService::Notice& on_request) {
+            return service.serve(rounds, nanoseconds(patience), on_request);
           },
-          "rounds"_a, "patience"_a, WithoutGil());
+          "rounds"_a, "patience"_a, "on_request"_a.none() = nb::none(), WithoutGil());
 }
 
 }  // namespace

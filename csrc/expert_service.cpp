@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "csrc/paging/pager.h"
+
 namespace windlass {
 namespace {
 
@@ -47,7 +49,7 @@ int ExpertService::add_layer(const ExpertBank& bank) {
   return static_cast<int>(layers_.size()) - 1;
 }
 
-int ExpertService::serve(int rounds, std::chrono::nanoseconds patience) {
+int ExpertService::serve(int rounds, std::chrono::nanoseconds patience, const Notice& on_request) {
   int served = 0;
   while (served < rounds) {
     if (const std::byte* slot = std::exchange(unfinished_, nullptr)) {
@@ -60,19 +62,22 @@ int ExpertService::serve(int rounds, std::chrono::nanoseconds patience) {
     // The GPU waits for every round that holds a request, so only its latest can be one.
     const uint64_t round = mailbox.posted(kGpu);
     std::byte* slot = mailbox.slot(kGpu, round);
-    if (read_live(field<Request>(slot, 0)->round) == round) answer(slot, mailbox.slot(kCpu, round));
+    if (read_live(field<Request>(slot, 0)->round) == round) {
+      answer(slot, mailbox.slot(kCpu, round), on_request);
+    }
     mailbox.post(kCpu, round);
     served += static_cast<int>(round - answered);
   }
   return served;
 }
 
-void ExpertService::answer(std::byte* slot, std::byte* reply) {
+void ExpertService::answer(std::byte* slot, std::byte* reply, const Notice& on_request) {
   const Request& request = *field<Request>(slot, 0);
   require(request.layer >= 0 && request.layer < std::ssize(layers_) && request.tokens >= 0 &&
               request.tokens <= step_tokens_ && request.deferred >= 0 && request.deferred <= top_k_,
           "the GPU posted a request that names no known layer or size");
   const auto started = std::chrono::steady_clock::now();
+  if (on_request) on_request(slot - memory.data());
   float* sums = reinterpret_cast<float*>(reply + rows_at);
   if (request.collects) {
     std::copy_n(deferred_sums_.data(), request.tokens * hidden_, sums);
@@ -114,9 +119,10 @@ void ExpertService::run_choices(const Request& request, const std::byte* slot, i
     any |= choices_[pair] != -1;
   }
   if (!any) return;
-  mix_experts(cpu_, {field<float>(slot, rows_at), tokens, hidden_}, *layers_[request.layer],
-              {choices_.data(), tokens, top_k_}, {field<float>(slot, weights_at), tokens, top_k_},
-              request.scale, {sums, tokens, hidden_});
+  mix_any_experts(cpu_, {field<float>(slot, rows_at), tokens, hidden_}, *layers_[request.layer],
+                  {choices_.data(), tokens, top_k_},
+                  {field<float>(slot, weights_at), tokens, top_k_}, request.scale,
+                  {sums, tokens, hidden_});
 }
 
 }  // namespace windlass

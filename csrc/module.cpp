@@ -6,6 +6,7 @@ NB_MODULE(windlass_native, module) {
   module.def("version", [] { return WINDLASS_VERSION; });
   bind_platform(module);
   bind_kernels(module);
+  bind_paging(module);
   bind_staging(module);
   bind_convert(module);
 }

@@ -64,6 +64,10 @@ class Memory {
 // NUMA node. A normal page goes to the node of the thread that first writes to it.
 void avoid_large_pages(std::span<const std::byte> range);
 
+// Gives back the RAM of whole pages of a Memory, which then hold anything. False if the system
+// cannot, as with large pages on Windows.
+bool discard(std::span<std::byte> pages);
+
 // Owns a file descriptor or a Win32 handle.
 class Handle {
  public:
@@ -180,6 +184,8 @@ std::vector<LogicalProcessor> topology();
 bool pin_current_thread(int processor);
 // Lets the thread run on the processors of topology() again; on Windows, those of its group.
 void unpin_current_thread();
+// For a thread that mostly sleeps: when it wakes, it gets a core at once though all are busy.
+void favour_current_thread();
 // Keeps Windows from slowing a process that is in the background and moving it to E cores.
 void opt_out_of_power_throttling();
 

@@ -56,6 +56,8 @@ struct Expert : GatedPair {
   float scale = 1;
 };
 
+struct PagedLayer;
+
 // Some of a layer's experts, which all have the same shapes and formats.
 class ExpertBank {
  public:
@@ -64,6 +66,10 @@ class ExpertBank {
   const Expert& operator[](int place) const { return experts_[place]; }
   // -1 for an expert that is not here, and for -1.
   int place_of(int id) const;
+
+  // Set if some are read on demand. The pager then moves their matrices: see mix_any_experts.
+  PagedLayer* paged = nullptr;
+  Expert& operator[](int place) { return experts_[place]; }
 
  private:
   std::vector<Expert> experts_;

@@ -69,6 +69,10 @@ Memory::Memory(size_t bytes, Pages pages) {
 
 void avoid_large_pages(std::span<const std::byte> range) { advise(range, MADV_NOHUGEPAGE); }
 
+bool discard(std::span<std::byte> pages) {
+  return madvise(pages.data(), pages.size(), MADV_DONTNEED) == 0;
+}
+
 SharedRegion create_shared(size_t bytes, Pages pages) {
   Handle file(memfd_create("windlass", MFD_CLOEXEC));
   if (!file || ftruncate(file.value(), bytes) != 0) throw allocation_error(bytes, errno);

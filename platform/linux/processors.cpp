@@ -44,6 +44,22 @@ bool pin_current_thread(int processor) {
 
 void unpin_current_thread() { confine_current_thread(usable_processors()); }
 
+// A higher priority takes a privilege. But since Linux 6.12 any thread may ask for a short time
+// slice, which lets it preempt those with longer ones. Older kernels ignore the request.
+void favour_current_thread() {
+  struct {  // sched_attr, which older C libraries lack
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t runtime, deadline, period;
+  } attributes{};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0) return;
+  if (attributes.policy != SCHED_OTHER) return;
+  attributes.runtime = 100'000;  // nanoseconds, the least allowed
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
 void opt_out_of_power_throttling() {}
 
 bool request_amx() {

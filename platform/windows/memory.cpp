@@ -68,6 +68,12 @@ Memory::Memory(size_t bytes, Pages pages) {
 // Windows gives large pages only to those who ask.
 void avoid_large_pages(std::span<const std::byte>) {}
 
+bool discard(std::span<std::byte> pages) {
+  if (!VirtualAlloc(pages.data(), pages.size(), MEM_RESET, PAGE_READWRITE)) return false;
+  VirtualUnlock(pages.data(), pages.size());  // as in FileMapping::release
+  return true;
+}
+
 SharedRegion create_shared(size_t bytes, Pages pages) {
   std::optional<SharedRegion> shared;
   if (const size_t large = in_large_pages(bytes, pages)) {

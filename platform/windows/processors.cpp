@@ -95,6 +95,10 @@ void unpin_current_thread() {
   }
 }
 
+void favour_current_thread() {
+  SetThreadPriority(GetCurrentThread(), THREAD_PRIORITY_ABOVE_NORMAL);
+}
+
 void opt_out_of_power_throttling() {
   // A policy that is in the control mask and not in the state mask is switched off.
   PROCESS_POWER_THROTTLING_STATE state{PROCESS_POWER_THROTTLING_CURRENT_VERSION,

@@ -1,0 +1,350 @@
+#include "csrc/paging/pager.h"
+
+#include <algorithm>
+#include <chrono>
+#include <ranges>
+#include <utility>
+
+namespace windlass {
+namespace {
+
+using File = platform::UnbufferedFile;
+using Lock = std::unique_lock<std::mutex>;
+
+// Large enough for a disk's full speed. A read cannot be called off, so a guess is no larger.
+constexpr size_t kPieceBytes = 2 << 20;
+// Guesses start only while fewer pieces than this are under way, or they would delay a step.
+constexpr int kShortQueue = 4;
+
+int parts_of(size_t bytes) { return static_cast<int>((bytes + kPieceBytes - 1) / kPieceBytes); }
+
+const Source& source_of(const PagedLayer& layer, int place, int matrix) {
+  return layer.sources[3 * (place - layer.first) + matrix];
+}
+
+std::span<std::byte> bytes_of(const PagedLayer& layer, int place, int matrix) {
+  std::byte* room = layer.experts[place].slot;
+  for (int earlier = 0; earlier < matrix; ++earlier) room += File::room_for(layer.sizes[earlier]);
+  return {room + source_of(layer, place, matrix).offset % File::kBlock, layer.sizes[matrix]};
+}
+
+// Parts meet on the file's blocks, so that no two write the same memory.
+void read_part(const Source& source, const Pager::Piece& piece) {
+  const size_t lead = source.offset % File::kBlock, start = piece.part * kPieceBytes;
+  const size_t end = piece.part + 1 < piece.parts ? start + kPieceBytes : lead + piece.out.size();
+  source.file->read(source.offset - lead + start, end - start, piece.out.data() - lead + start);
+}
+
+bool is_here(const PagedLayer& layer, int place) {
+  return place < layer.first || layer.experts[place].ready();
+}
+
+bool has_unstarted(const PagedExpert& expert) {
+  return expert.expected && (!expert.slot || expert.unstarted > 0);
+}
+
+}  // namespace
+
+std::vector<int> routed_places(const ExpertBank& bank, Rows<const int32_t> ids) {
+  std::vector<bool> named(bank.size());
+  for (int token = 0; token < ids.count; ++token) {
+    for (const int id : std::span(ids[token], ids.width)) {
+      if (const int place = bank.place_of(id); place >= 0) named[place] = true;
+    }
+  }
+  std::vector<int> places;
+  for (int place = 0; place < bank.size(); ++place) {
+    if (named[place]) places.push_back(place);
+  }
+  return places;
+}
+
+PagedLayer& Pager::add_layer(ExpertBank& bank, int first, std::array<size_t, 3> sizes,
+                             std::vector<Source> sources, std::span<std::byte> memory) {
+  require(first >= 0 && first < bank.size() && std::ssize(sources) == 3 * (bank.size() - first),
+          "each paged expert needs three sources");
+  size_t slot_bytes = 0;
+  for (const size_t size : sizes) slot_bytes += File::room_for(size);
+  require(std::ssize(memory) / int64_t(slot_bytes) >=
+                  std::min(Shelf::kLeastSlots, bank.size() - first) &&
+              reinterpret_cast<uintptr_t>(memory.data()) % File::kBlock == 0,
+          "a paged layer needs aligned memory for four experts");
+  const Lock lock(mutex_);
+  Shelf& shelf = shelves_.try_emplace(sizes, slot_bytes).first->second;
+  shelf.add(memory);
+  layers_.push_back({*this, bank, static_cast<int>(layers_.size()), first, sizes,
+                     std::move(sources), shelf, std::vector<PagedExpert>(bank.size())});
+  return *(bank.paged = &layers_.back());
+}
+
+// Naming experts
+
+void Pager::note_routing(PagedLayer& layer, Rows<const int32_t> ids) {
+  const std::vector<int> places = routed_places(layer.bank, ids);
+  std::vector<std::array<float, 2>> gains(layer.experts.size());
+  // From the last token back. Keeping clear of denormal numbers also leaves a long prompt's early
+  // tokens a say.
+  constexpr float kLeast = 1e-6f;
+  float fast = 1, slow = 1;
+  for (int token = ids.count - 1; token >= 0; --token) {
+    for (const int id : std::span(ids[token], ids.width)) {
+      if (const int place = layer.bank.place_of(id); place >= 0) {
+        gains[place][0] += fast * (1 - policy_.fast_fade);
+        gains[place][1] += slow * (1 - policy_.slow_fade);
+      }
+    }
+    fast = std::max(fast * policy_.fast_fade, kLeast);
+    slow = std::max(slow * policy_.slow_fade, kLeast);
+  }
+  const Lock lock(mutex_);
+  for (int place = layer.first; place < layer.bank.size(); ++place) {
+    PagedExpert& expert = layer.experts[place];
+    if (expert.worth < 0 && gains[place][1] == 0) continue;
+    expert.fast = std::max(expert.fast * fast + gains[place][0], kLeast * kLeast);
+    expert.slow = std::max(expert.slow * slow + gains[place][1], kLeast * kLeast);
+    expert.worth = policy_.fast_share * expert.fast + (1 - policy_.fast_share) * expert.slow;
+  }
+  make_wanted(layer, places);
+}
+
+void Pager::set_worth(PagedLayer& layer, std::span<const float> by_id) {
+  const Lock lock(mutex_);
+  for (int id = 0; id < std::ssize(by_id); ++id) {
+    if (const int place = layer.bank.place_of(id); place >= 0) {
+      PagedExpert& expert = layer.experts[place];
+      expert.worth = std::max(by_id[id], -1.0f);
+      expert.fast = expert.slow = std::max(by_id[id], 0.0f);
+    }
+  }
+}
+
+void Pager::want(PagedLayer& layer, std::span<const int> places) {
+  const Lock lock(mutex_);
+  make_wanted(layer, places);
+}
+
+void Pager::guess(PagedLayer& layer, std::span<const int> places) {
+  const Lock lock(mutex_);
+  std::vector<int> likely(places.begin(), places.end());
+  std::erase_if(likely, [&](int place) { return layer.experts[place].worth < 0; });
+  if (wanted_ == &layer) wanted_ = nullptr;
+  if (std::ranges::find(guessed_, &layer) == guessed_.end()) guessed_.push_back(&layer);
+  expect(layer, likely);
+}
+
+void Pager::fill() {
+  const Lock lock(mutex_);
+  filling_ = std::ranges::any_of(shelves_, [](auto& each) { return each.second.has_empty_slot(); });
+  next_filler_ = 0;
+  wake_a_reader();
+}
+
+void Pager::make_wanted(PagedLayer& layer, std::span<const int> places) {
+  if (wanted_ && wanted_ != &layer) expect(*wanted_, {});
+  std::erase(guessed_, &layer);
+  wanted_ = &layer;
+  filling_ = false;
+  expect(layer, places);
+}
+
+void Pager::expect(PagedLayer& layer, std::span<const int> places) {
+  std::vector<int> queue(places.begin(), places.end());
+  std::erase_if(queue, [&](int place) { return place < layer.first; });
+  for (const int place : layer.queue) layer.experts[place].expected = false;
+  for (const int place : queue) layer.experts[place].expected = true;
+  for (const int place : std::exchange(layer.queue, std::move(queue))) {
+    if (!layer.experts[place].expected) layer.shelf.set_fresh(layer.experts[place], false);
+  }
+  wake_a_reader();
+}
+
+// Taking them
+
+std::vector<int> Pager::take(PagedLayer& layer, std::vector<int>& places, bool in_order) {
+  Lock lock(mutex_);
+  const auto here = [&](int place) { return is_here(layer, place); };
+  const auto expected = [&](int place) { return layer.experts[place].expected; };
+  const auto named = [&](int place) { return place < layer.first || expected(place); };
+  if (wanted_ != &layer || !std::ranges::all_of(places, named)) {
+    std::vector<int> queue = places;
+    for (const int place : layer.queue) {
+      if (expected(place) && !std::ranges::count(places, place)) queue.push_back(place);
+    }
+    make_wanted(layer, queue);
+  }
+  const auto over = [&] {
+    if (closed_ || !error_.empty() || places.empty()) return true;
+    return in_order ? here(places[0]) : std::ranges::any_of(places, here);
+  };
+  if (!over()) {
+    const auto start = std::chrono::steady_clock::now();
+    awaited_ = places[0];
+    wake_a_reader();
+    arrival_.wait(lock, over);
+    awaited_ = -1;
+    const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
+    counts_.waited += waited.count();
+  }
+  require(!closed_, "the pager is closed");
+  if (!error_.empty()) throw platform::Error(error_);
+
+  const auto end = in_order ? std::ranges::find_if_not(places, here)
+                            : std::stable_partition(places.begin(), places.end(), here);
+  const std::vector<int> taken(places.begin(), end);
+  places.erase(places.begin(), end);
+  for (const int place : taken) {
+    if (place < layer.first) continue;
+    PagedExpert& expert = layer.experts[place];
+    ++counts_.uses;
+    counts_.hits += !expert.fresh;
+    expert.held = true;
+    expert.expected = false;
+    layer.shelf.set_fresh(expert, false);
+    point_bank(layer, place);
+  }
+  return taken;
+}
+
+void Pager::point_bank(PagedLayer& layer, int place) {
+  Expert& expert = layer.bank[place];
+  for (int i = 0; Matrix* matrix : {&expert.gate, &expert.up, &expert.down}) {
+    matrix->data = reinterpret_cast<const uint8_t*>(bytes_of(layer, place, i++).data());
+  }
+}
+
+void Pager::release(PagedLayer& layer, std::span<const int> places) {
+  const Lock lock(mutex_);
+  for (const int place : places) layer.experts[place].held = false;
+  wake_a_reader();
+}
+
+// Memory
+
+void Pager::limit(size_t bytes) {
+  const Lock lock(mutex_);
+  size_t capacity = 0;
+  for (const auto& [sizes, shelf] : shelves_) capacity += shelf.capacity();
+  for (auto& [sizes, shelf] : shelves_) shelf.limit(std::min(1.0, double(bytes) / capacity));
+}
+
+size_t Pager::bytes_in_use() const {
+  const Lock lock(mutex_);
+  size_t bytes = 0;
+  for (const auto& [sizes, shelf] : shelves_) bytes += shelf.bytes_in_use();
+  return bytes;
+}
+
+Pager::Counts Pager::counts() const {
+  const Lock lock(mutex_);
+  return counts_;
+}
+
+// Reading
+
+// A reader that finds a piece wakes the next. A step that needs none wakes nobody.
+void Pager::wake_a_reader() {
+  const auto has_work = [](const PagedLayer* layer) {
+    return layer && std::ranges::any_of(layer->queue, [&](int place) {
+             return has_unstarted(layer->experts[place]);
+           });
+  };
+  const bool has_room = reading_ < kShortQueue;
+  if (has_work(wanted_) || (has_room && (filling_ || std::ranges::any_of(guessed_, has_work)))) {
+    work_.notify_one();
+  }
+}
+
+std::optional<Pager::Piece> Pager::start_next() {
+  const auto start_expected = [&](PagedLayer& layer) -> std::optional<Piece> {
+    for (const int place : layer.queue) {
+      PagedExpert& expert = layer.experts[place];
+      const bool urgent = &layer == wanted_ && place == awaited_;
+      if (!has_unstarted(expert) || !(urgent || expert.fresh || layer.shelf.may_read_ahead())) {
+        continue;
+      }
+      if (auto piece = start(layer, place, urgent ? Eviction::kAnybody : Eviction::kUnexpected)) {
+        layer.shelf.set_fresh(expert, true);
+        return piece;
+      }
+    }
+    return std::nullopt;
+  };
+  if (!error_.empty()) return std::nullopt;
+  if (auto piece = wanted_ ? start_expected(*wanted_) : std::nullopt) return piece;
+  if (reading_ >= kShortQueue) return std::nullopt;
+  for (PagedLayer* layer : guessed_) {
+    if (auto piece = start_expected(*layer)) return piece;
+  }
+  return filling_ ? start_filler() : std::nullopt;
+}
+
+// Each layer's first expert, then each one's second, so that all get the same share.
+std::optional<Pager::Piece> Pager::start_filler() {
+  const size_t most = std::ranges::max(
+      layers_ | std::views::transform([](const PagedLayer& each) { return each.experts.size(); }));
+  for (; next_filler_ < most * layers_.size(); ++next_filler_) {
+    PagedLayer& layer = layers_[next_filler_ % layers_.size()];
+    const int place = static_cast<int>(next_filler_ / layers_.size());
+    if (place < layer.first || place >= std::ssize(layer.experts)) continue;
+    if (layer.experts[place].worth < 0) continue;
+    if (auto piece = start(layer, place, Eviction::kNobody)) return piece;
+  }
+  filling_ = false;
+  return std::nullopt;
+}
+
+std::optional<Pager::Piece> Pager::start(PagedLayer& layer, int place, Eviction eviction) {
+  PagedExpert& expert = layer.experts[place];
+  const auto& sizes = layer.sizes;
+  const int pieces = parts_of(sizes[0]) + parts_of(sizes[1]) + parts_of(sizes[2]);
+  if (!expert.slot) {
+    if (!layer.shelf.give_slot(expert, eviction)) return std::nullopt;
+    expert.unstarted = expert.unfinished = pieces;
+  }
+  if (expert.unstarted == 0) return std::nullopt;
+  int matrix = 0, part = pieces - expert.unstarted--;
+  while (part >= parts_of(sizes[matrix])) part -= parts_of(sizes[matrix++]);
+  ++reading_;
+  return Piece{
+      &layer, place, matrix, part, parts_of(sizes[matrix]), bytes_of(layer, place, matrix)};
+}
+
+std::optional<Pager::Piece> Pager::read() {
+  while (true) {
+    std::optional<Piece> piece;
+    {
+      Lock lock(mutex_);
+      work_.wait(lock, [&] { return closed_ || (piece = start_next()); });
+      if (!piece) return std::nullopt;
+      wake_a_reader();
+    }
+    const Source& source = source_of(*piece->layer, piece->place, piece->matrix);
+    if (!source.file) return piece;
+    std::string error;
+    try {
+      read_part(source, *piece);
+    } catch (const platform::Error& failure) {
+      error = failure.what();
+    }
+    finish(*piece, error);
+  }
+}
+
+void Pager::finish(const Piece& piece, const std::string& error) {
+  const Lock lock(mutex_);
+  --reading_;
+  const size_t start = piece.part * kPieceBytes;
+  counts_.bytes += std::min(kPieceBytes, piece.out.size() - start);
+  if (error_.empty()) error_ = error;
+  const bool whole = --piece.layer->experts[piece.place].unfinished == 0;
+  if (whole || !error.empty()) arrival_.notify_all();
+}
+
+void Pager::close() {
+  const Lock lock(mutex_);
+  closed_ = true;
+  work_.notify_all();
+  arrival_.notify_all();
+}
+
+}  // namespace windlass
