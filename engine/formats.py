@@ -109,7 +109,15 @@ OWN_FORMATS = ("F8_128", "Q4_128")
 # Safetensors' types that no kernel decodes, but that those layouts are made of.
 RAW_TYPES = {
     name: Format(name, 1, size)
-    for name, size in {"F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "I16": 2, "I32": 4, "I64": 8}.items()
+    for name, size in {
+        "F8_E4M3": 1,
+        "F8_E8M0": 1,
+        "I8": 1,
+        "U8": 1,
+        "I16": 2,
+        "I32": 4,
+        "I64": 8,
+    }.items()
 }
 
 

@@ -29,6 +29,13 @@ class PackedNibbles(NamedTuple):
     scales: "StoredTensor"
 
 
+class ScaledNibbles(NamedTuple):
+    """Bytes of two e2m1 floats, the first one low, with a byte of e8m0 for each 32 floats."""
+
+    values: "StoredTensor"
+    scales: "StoredTensor"
+
+
 class AmxTiles(NamedTuple):
     """Equal parts, stacked or side by side, in KTransformers' tile order with a scale a row."""
 
@@ -96,6 +103,7 @@ class Mapped(NamedTuple):
 Recipe: TypeAlias = (
     ScaledFloats
     | PackedNibbles
+    | ScaledNibbles
     | AmxTiles
     | Trellis
     | TrellisScales
@@ -183,6 +191,11 @@ class StoredTensor:
         """One tensor for each index of the first axis."""
         shape = self.shape[1:]
         return tuple(self._from(index, shape) for index in range(self.shape[0]))
+
+    def split(self, count: int) -> tuple["StoredTensor", ...]:
+        """Equal ranges of the first axis."""
+        each = self.shape[0] // count
+        return tuple(self.rows(start, start + each) for start in range(0, self.shape[0], each))
 
     def as_matrix(self) -> "StoredTensor":
         """With all axes but the last as its rows."""

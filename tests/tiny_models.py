@@ -15,7 +15,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests import tiny_hybrids
+from tests import tiny_hybrids, tiny_windows
 from tests.tiny_hybrids import is_centred, is_hybrid
 
 _GRANITE = {
@@ -106,6 +106,7 @@ _FAMILIES = {
             "norm_topk_prob": True,
         },
     ),
+    **tiny_windows.FAMILIES,
 }
 FAMILIES = tuple(_FAMILIES)
 
@@ -181,7 +182,9 @@ class TinyModel:
             if isinstance(values, tuple):  # an array and its own type
                 values, kind = values
             else:
-                kind = "F32" if values.ndim == 1 or re.search("gate_inp|conv1d", name) else dtype
+                kind = (
+                    "F32" if values.ndim == 1 or re.search("gate_inp|conv1d|bias", name) else dtype
+                )
             kind = gguf.GGMLQuantizationType[kind]
             writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
         writer.write_header_to_file()
@@ -257,7 +260,9 @@ class TinyModel:
             ).groups()
             prefix = f"blk.{layer}." if layer else ""
             values = values + 1 if is_centred(config, name) else values
-            if "linear_attn" in name:
+            if own := tiny_windows.gguf_tensors(config, name, values):
+                tensors |= {prefix + role: part for role, part in own.items()}
+            elif "linear_attn" in name:
                 own = tiny_hybrids.delta_tensors(config, name.split("linear_attn.")[1], values)
                 tensors |= {prefix + role: part for role, part in own.items()}
             elif match := re.search(r"experts\.\d+\.(\w+)", stem):
@@ -328,6 +333,7 @@ def tiny_model(family="granitemoe", seed=0, *, talkative=False, **settings):
         else:
             values = rng.normal(0, (3 if "embed" in name else 1) * shape[-1] ** -0.5, shape)
         weights[name] = values.astype(np.float32)
+    tiny_windows.adjust(config, weights)
     if talkative:
         letters = list(b" abcdefghijklmnopqrstuvwxyz")
         head = np.zeros_like(weights["lm_head.weight"])
@@ -361,7 +367,10 @@ def _shapes(config):
             shapes |= {f"linear_attn.{n}": shape for n, shape in tiny_hybrids.delta_shapes(config)}
         else:
             shapes |= {f"self_attn.{name}": shape for name, shape in attention(config)}
-        shapes |= {f"{name}.weight": shape for name, shape in _feed_forward_shapes(config, layer)}
+        if config["model_type"] in tiny_windows.FAMILIES:
+            shapes |= tiny_windows.block_shapes(config, layer)
+        else:
+            shapes |= {f"{n}.weight": shape for n, shape in _feed_forward_shapes(config, layer)}
         if "mlp.gate.weight" in shapes and config.get("scoring_func") == "sigmoid":
             shapes["mlp.gate.e_score_correction_bias"] = (config["n_routed_experts"],)
         if config["model_type"] == "minimax_m2":
@@ -473,6 +482,7 @@ _GGUF_KEYS = {
     "qk_rope_head_dim": "rope.dimension_count",
     "rotary_dim": "rope.dimension_count",
     **tiny_hybrids.GGUF_KEYS,
+    **tiny_windows.GGUF_KEYS,
     "attention_multiplier": "attention.scale",
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",

@@ -38,6 +38,12 @@ void bind_convert(nb::module_& module) {
   module.def("join_floats", join<convert::join_floats>, "values"_a, "scales"_a, out, WithoutGil());
   module.def("join_nibbles", join<convert::join_nibbles>, "values"_a, "scales"_a, out,
              WithoutGil());
+  module.def(
+      "join_mxfp4",
+      [](In values, In scales, Out out) {
+        return convert::join_mxfp4(table(values), table(scales), table(out));
+      },
+      "values"_a, "scales"_a, out, WithoutGil());
   module.def("amx_band_rows", convert::amx_band_rows, "bits"_a);
   module.def(
       "untile",

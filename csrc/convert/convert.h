@@ -28,6 +28,9 @@ bool join_floats(Input values, Scales scales, Output out);
 // Nibbles in the order of their weights, to Q4_0 or Q4_128.
 bool join_nibbles(Input values, Scales scales, Output out);
 
+// e2m1 nibbles in the order of their weights, and a byte of e8m0 for each 32, to MXFP4.
+bool join_mxfp4(Input values, Input scales, Output out);
+
 // KTransformers orders its AMX tiles in bands of this many rows. The last band may be shorter.
 constexpr size_t amx_band_rows(int bits) { return bits == 4 ? 128 : 64; }
 

@@ -23,6 +23,10 @@ __m128i low_nibbles(__m128i bytes) { return bytes & each(15); }
 __m128i high_nibbles(__m128i bytes) { return low_nibbles(_mm_srli_epi16(bytes, 4)); }
 // 32 levels as in Q4_0.
 __m128i group(__m128i first, __m128i second) { return first | _mm_slli_epi16(second, 4); }
+__m128i group_in_order(const uint8_t* nibbles) {
+  const __m128i even = low_nibbles(load(nibbles)), odd = high_nibbles(load(nibbles));
+  return group(_mm_unpacklo_epi8(even, odd), _mm_unpackhi_epi8(even, odd));
+}
 
 // A band is cut into slabs of columns, a slab into strips of rows, and a strip into pairs of tiles,
 // one below the other. A tile has the first four bytes of each of its rows, then the next four.
@@ -115,9 +119,24 @@ bool join_nibbles(Input values, Scales scales, Output out) {
       in_range &= store_scale(scales[row][block], to);
       to += 2;
       for (size_t i = 0; i < block_bytes; i += 16, from += 16, to += 16) {
-        const __m128i even = low_nibbles(load(from)), odd = high_nibbles(load(from));
-        store(to, group(_mm_unpacklo_epi8(even, odd), _mm_unpackhi_epi8(even, odd)));
+        store(to, group_in_order(from));
       }
+    }
+  }
+  return in_range;
+}
+
+bool join_mxfp4(Input values, Input scales, Output out) {
+  require(values.rows == out.rows && scales.rows == out.rows &&
+          values.columns == 16 * scales.columns && out.columns == 17 * scales.columns);
+  bool in_range = true;
+  for (size_t row = 0; row < out.rows; ++row) {
+    const uint8_t *from = values[row], *exponents = scales[row];
+    uint8_t* to = out[row];
+    for (size_t block = 0, blocks = scales.columns; block < blocks; ++block) {
+      in_range &= exponents[block] != 0xFF;  // NaN
+      to[17 * block] = exponents[block];
+      store(to + 17 * block + 1, group_in_order(from + 16 * block));
     }
   }
   return in_range;

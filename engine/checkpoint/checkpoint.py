@@ -16,6 +16,7 @@ _RAW_ENDINGS = {
     "F8_E8M0": ("_scale", "_scale_inv"),
     "I8": tuple(f".numa.{part}.weight" for part in range(64)),
     "I32": ("_packed", "_shape"),
+    "U8": ("_blocks", "_scales"),
     "I64": ("_shape",),
 }
 

@@ -19,6 +19,7 @@ from engine.weights import (
     PackedNibbles,
     Recoded,
     ScaledFloats,
+    ScaledNibbles,
     StoredTensor,
     Trellis,
     TrellisScales,
@@ -39,6 +40,8 @@ def fill(matrix: StoredTensor, out: np.ndarray) -> None:
             _check(matrix, _scaled_floats(recipe, rows, columns, out))
         case PackedNibbles():
             _check(matrix, _packed_nibbles(recipe, rows, columns, matrix.format.name, out))
+        case ScaledNibbles():
+            _check(matrix, _scaled_nibbles(recipe, rows, columns, out))
         case AmxTiles():
             _check(matrix, _amx_tiles(recipe, rows, columns, out))
         case Trellis():
@@ -199,6 +202,14 @@ def _packed_nibbles(
     return native.join_nibbles(read_bytes(words), scales, out)
 
 
+def _scaled_nibbles(recipe: ScaledNibbles, rows: range, columns: range, out: np.ndarray) -> bool:
+    values, scales = (
+        read_bytes(_window(part, rows, range(columns.start // each, columns.stop // each)))
+        for part, each in ((recipe.values, 2), (recipe.scales, 32))
+    )
+    return native.join_mxfp4(values, scales, out)
+
+
 def _amx_tiles(recipe: AmxTiles, rows: range, columns: range, out: np.ndarray) -> bool:
     format = recipe.format
     band = native.amx_band_rows(recipe.bits)
@@ -276,6 +287,11 @@ def _head_columns(recipe: HeadColumns, rows: range, columns: range, out: np.ndar
 
 def _head_rows(recipe: HeadRows, rows: range, columns: range, out: np.ndarray) -> None:
     source = recipe.source
+    if recipe.rows_per_head == 2 and recipe.stop - recipe.start == 1 and not recipe.transposed:
+        # Every other row: too many heads to read one by one.
+        both = _window(source, range(2 * rows.start, 2 * rows.stop), columns)
+        out[:] = read_bytes(both)[recipe.start :: 2]
+        return
     rows_each = source.shape[1] if recipe.transposed else recipe.stop - recipe.start
     for head, wanted, out_rows in _runs(rows, rows_each):
         first = head * recipe.rows_per_head + recipe.start

@@ -24,7 +24,7 @@ class Attention:
     # These three have a bias each, or none has.
     query: Linear
     key: Linear
-    value: Linear
+    value: Linear | None  # None if the keys serve as values too
     output: Linear
     head_size: int
     scale: float
@@ -34,6 +34,11 @@ class Attention:
     residual_scale: float = 1.0
     gate: StoredTensor | None = None  # shaped as the query's weight; its sigmoid scales the result
     joint_norms: JointNorms | None = None
+    # These four are as in Heads.
+    window: int = 0
+    sinks: StoredTensor | None = None
+    norms_values: bool = False
+    rotary: range | None = None
 
     state_bytes = 0
 
@@ -49,12 +54,15 @@ class Attention:
     def kv_bytes_per_token(self) -> int:
         return 2 * self.kv_heads * self.head_size * 2
 
+    @property
+    def inputs(self) -> tuple[Linear, ...]:
+        return (self.query, self.key, self.value) if self.value else (self.query, self.key)
+
     def dense_tensors(self) -> tuple[StoredTensor, ...]:
         joint = (self.joint_norms.query, self.joint_norms.key) if self.joint_norms else ()
         norms = (n.weight for n in (self.norm, self.query_norm, self.key_norm, *joint) if n)
-        linears = (self.query, self.key, self.value, self.output)
-        gate = (self.gate,) if self.gate else ()
-        return (*norms, *gate, *(tensor for linear in linears for tensor in linear.tensors()))
+        linears, others = (*self.inputs, self.output), filter(None, (self.gate, self.sinks))
+        return (*norms, *others, *(tensor for linear in linears for tensor in linear.tensors()))
 
     def shard(self, share: Share) -> "Attention":
         """Ranks take whole groups of heads, or else share the one KV head."""
@@ -66,22 +74,23 @@ class Attention:
         kv = range(queries.start // group * self.head_size, queries.stop // group * self.head_size)
         if self.kv_heads == 1:
             kv = range(self.head_size if queries else 0)
+        heads = queries.start // self.head_size, queries.stop // self.head_size
         return replace(
             self,
             query=self.query.outputs(queries),
             key=self.key.outputs(kv),
-            value=self.value.outputs(kv),
+            value=self.value.outputs(kv) if self.value else None,
             output=self.output.inputs(queries),
             gate=self.gate.rows(queries.start, queries.stop) if self.gate else None,
+            sinks=self.sinks.rows(*heads) if self.sinks else None,
         )
 
     def load(self, ops: Ops, allotment: Allotment) -> LoadedAttention:
         if not self.heads:
             return LoadedAttention(absent(ops, allotment), None)
         norm = self.norm.load(ops, allotment.keeps_residual)
-        inputs = (self.query, self.key, self.value)
-        input_weights = [ops.matrix(linear.weight) for linear in inputs]
-        biases = [linear.bias for linear in inputs if linear.bias]
+        input_weights = [ops.matrix(linear.weight) for linear in self.inputs]
+        biases = [linear.bias for linear in self.inputs if linear.bias]
         input_bias = ops.vector(*biases) if biases else None
         output_weights = [ops.matrix(self.output.weight)]
         output_bias = ops.vector(self.output.bias) if self.output.bias else None
@@ -97,12 +106,17 @@ class Attention:
             ops.vector(self.query_norm.weight) if self.query_norm else None,
             ops.vector(self.key_norm.weight) if self.key_norm else None,
             self.query_norm.eps if self.query_norm else 0.0,
+            window=self.window,
+            sinks=ops.vector(self.sinks) if self.sinks else None,
+            norms_values=self.norms_values,
+            keys_are_values=self.value is None,
+            rotary=self.rotary,
         )
         kv = ops.kv_pages(allotment.kv_pages, heads)
 
         def apply(hidden: Buffer, batch: Batch) -> None:
             tokens = hidden.shape[0]
-            qkv = ops.buffer("qkv", tokens, (heads.queries + 2 * heads.kv) * heads.size, "narrow")
+            qkv = ops.buffer("qkv", tokens, heads.row_width, "narrow")
             attended = ops.operand("attended", tokens, heads.queries * heads.size)
             normed = norm(hidden)
             ops.linear(normed, input_weights, qkv, bias=input_bias)

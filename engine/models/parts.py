@@ -10,7 +10,7 @@ from functools import cached_property
 from engine.checkpoint import Checkpoint
 from engine.checkpoint.fields import Fields
 from engine.errors import EngineError
-from engine.kernels.ops import Gating
+from engine.kernels.ops import ExpertWeights, Gating
 from engine.layers.attention import Attention
 from engine.layers.base import Linear, Norm
 from engine.layers.decoder import Block, Decoder, Head
@@ -25,6 +25,9 @@ EXPERT_WIDTH = ("moe_intermediate_size", "expert_feed_forward_length", *_MLP_WID
 _TOP_K = ("num_experts_per_tok", "expert_used_count")
 _KV_HEADS = ("num_key_value_heads", "attention.head_count_kv")
 _DRAFT_LAYERS = ("nextn_predict_layers", "num_nextn_predict_layers", "num_mtp_layers")
+_WINDOW = ("sliding_window", "attention.sliding_window")
+_WINDOW_PATTERN = "attention.sliding_window_pattern"
+_SLIDING, _FULL = "sliding_attention", "full_attention"
 _GGUF_SOFTMAX = 1
 
 
@@ -52,6 +55,8 @@ def text_part(checkpoint: Checkpoint, *others: str) -> Checkpoint:
 class Parts:
     rotates_in_part = False
     unbiased: tuple[str, ...] = ()  # the roles to which `attention_bias` does not apply
+    # If not 0, layers attend within a window, but for each last one of so many.
+    window_period = 0
 
     def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, object]) -> None:
         """`defaults` are what transformers assumes where the family's config.json is silent."""
@@ -94,6 +99,23 @@ class Parts:
             raise self.config.error(_KV_HEADS, f"should divide the {self.heads} query heads")
         return count
 
+    @cached_property
+    def sliding(self) -> list[bool]:
+        """Whether each layer has a window."""
+        config, period = self.config, self.window_period
+        if not period:
+            return [False] * len(self.layers)
+        if isinstance(config.get(_WINDOW_PATTERN), list):
+            kinds = [_SLIDING if each else _FULL for each in config.list_of(bool, _WINDOW_PATTERN)]
+        else:
+            period = config.integer(_WINDOW_PATTERN, period)
+            usual = [_SLIDING if (layer + 1) % period else _FULL for layer in self.layers]
+            kinds = config.list_of(str, "layer_types", usual)
+        if len(kinds) < len(self.layers) or not {_SLIDING, _FULL}.issuperset(kinds):
+            keys = "layer_types", _WINDOW_PATTERN
+            raise config.error(keys, f"should give each layer {_SLIDING} or {_FULL}")
+        return [kind == _SLIDING for kind in kinds[: len(self.layers)]]
+
     def attention(
         self,
         layer: int,
@@ -118,6 +140,7 @@ class Parts:
             query_norm=self.norm("attn_q_norm", layer, size) if head_norms else None,
             key_norm=self.norm("attn_k_norm", layer, size) if head_norms else None,
             residual_scale=residual,
+            window=self.config.integer(_WINDOW) if self.sliding[layer] else 0,
         )
 
     def mlp(
@@ -158,10 +181,13 @@ class Parts:
         return MixtureOfExperts(
             norm=self.norm("ffn_norm", layer, self.hidden),
             router=self.tensors.take("ffn_gate_inp.weight", layer, (count, self.hidden)),
-            experts=self.tensors.experts(layer, count, config.integer(EXPERT_WIDTH), self.hidden),
+            experts=self.experts(layer, count, config.integer(EXPERT_WIDTH)),
             top_k=top_k,
             gating=gating,
         )
+
+    def experts(self, layer: int, count: int, width: int) -> ExpertWeights:
+        return self.tensors.experts(layer, count, width, self.hidden)
 
     def decoder(
         self, blocks: Iterable[Block], *, embedding_scale: float = 1.0, logit_scale: float = 1.0
@@ -188,9 +214,9 @@ class Parts:
 
     def _window(self) -> int:
         """Up to a sliding window's length, full attention gives the same result. 0 if none."""
-        if not self.config.flag("use_sliding_window", True):
+        if self.window_period or not self.config.flag("use_sliding_window", True):
             return 0
-        return self.config.integer(("sliding_window", "attention.sliding_window"), 0, least=0)
+        return self.config.integer(_WINDOW, 0, least=0)
 
     def _attention_inputs(self, layer: int) -> list[Linear]:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size

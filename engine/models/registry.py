@@ -8,6 +8,7 @@ from engine.layers.decoder import Decoder
 from engine.models import (
     deepseek,
     glm4_moe,
+    gpt_oss,
     granite,
     llama,
     minimax_m2,
@@ -23,6 +24,8 @@ FAMILIES: dict[str, Callable[[Checkpoint], Decoder]] = {
     "deepseek_v3": deepseek.build,
     "glm4_moe": glm4_moe.build,
     "glm4moe": glm4_moe.build,
+    "gpt-oss": gpt_oss.build,
+    "gpt_oss": gpt_oss.build,
     "granite": granite.build,
     "granitemoe": granite.build,
     "kimi_k2": deepseek.build,

@@ -1,14 +1,15 @@
-"""Safetensors matrices that keep their scales in a second tensor: FP8, and packed INT4."""
+"""Safetensors matrices that keep their scales in a second tensor: FP8, MXFP4 and INT4."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from engine.checkpoint import Checkpoint
 from engine.errors import EngineError
 from engine.formats import FORMATS
 from engine.kernels.conversion import read_bytes
-from engine.weights import PackedNibbles, ScaledFloats, StoredTensor
+from engine.weights import PackedNibbles, ScaledFloats, ScaledNibbles, StoredTensor
 
-PACKED = "_packed"
+PACKED, BLOCKS = "_packed", "_blocks"
 _SCALE_TYPES = ("F32", "F16", "BF16", "F8_E8M0")
 _F8 = FORMATS["F8_128"]
 
@@ -70,6 +71,14 @@ class ScaledTensors:
         matrix = values.derive(PackedNibbles(values, scales), shape, format)
         return matrix, (values.name, scales.name, sizes.name)
 
+    def blocks(self, values: StoredTensor) -> tuple[StoredTensor, Sequence[str]]:
+        """The same for gpt-oss's MXFP4, whose last axis is the 16 bytes of a block."""
+        scales = self._companion(values, f"{values.name.removesuffix(BLOCKS)}_scales")
+        if values.shape != (*scales.shape, 16) or len(scales.shape) < 2:
+            raise _misfit(values, scales)
+        rows = replace(values, shape=(*scales.shape[:-1], 16 * scales.shape[-1]))
+        return four_bit_floats(rows, scales), (values.name, scales.name)
+
     def _companion(self, values: StoredTensor, *names: str) -> StoredTensor:
         for name in names:
             if (tensor := self._stored.get(name)) is not None:
@@ -78,6 +87,15 @@ class ScaledTensors:
             f"{values.path}: tensor {values.name} is {values.format.name}, but the model lacks "
             f"{' or '.join(names)}. Download or convert the model again."
         )
+
+
+def four_bit_floats(values: StoredTensor, scales: StoredTensor) -> StoredTensor:
+    """The MXFP4 matrix of rows of bytes, with a byte of scale for each 16 of them."""
+    *rows, blocks = scales.shape
+    sizes = {each.format.size(1) for each in (values, scales)}
+    if values.shape != (*rows, 16 * blocks) or sizes != {1}:
+        raise _misfit(values, scales)
+    return values.derive(ScaledNibbles(values, scales), (*rows, 32 * blocks), FORMATS["MXFP4"])
 
 
 def _stated_block(config: Mapping[str, object]) -> tuple[int, int]:
@@ -112,5 +130,5 @@ def _misfit(values: StoredTensor, scales: StoredTensor) -> EngineError:
     return EngineError(
         f"{values.path}: tensor {values.name} ({values.format.name} {list(values.shape)}) does not "
         f"go with its scales {scales.name} ({scales.format.name} {list(scales.shape)}). Use FP8 "
-        "with a scale for 128 or more columns, or INT4 with a scale for 32 or more."
+        "with a scale for 128 or more columns, INT4 with a scale for 32 or more, or MXFP4."
     )

@@ -43,6 +43,7 @@ SAVED_AS = {
         "block_sparse_moe.gate",
         "block_sparse_moe.router",
         "block_sparse_moe.router.layer",
+        "mlp.router",
     ),
     "ffn_gate.{e}": ("mlp.experts.{e}.gate_proj", "block_sparse_moe.experts.{e}.w1"),
     "ffn_up.{e}": ("mlp.experts.{e}.up_proj", "block_sparse_moe.experts.{e}.w3"),
@@ -57,4 +58,13 @@ SAVED_AS = {
         "block_sparse_moe.experts.down_proj",
         "block_sparse_moe.output_linear",
     ),
+}
+# Whole roles, whose tensors are not called by a stem and `.weight` or `.bias`.
+SAVED_WHOLE = {
+    "attn_sinks.weight": "self_attn.sinks",
+    **{
+        f"ffn_{name}_exps.{kind}": f"mlp.experts.{name}_proj{ending}"
+        for name in ("gate_up", "down")
+        for kind, ending in (("bias", "_bias"), ("blocks", "_blocks"), ("transposed", ""))
+    },
 }

@@ -7,8 +7,8 @@ from engine.errors import EngineError
 from engine.formats import FORMATS, Format
 from engine.kernels.ops import ExpertWeights
 from engine.models.amx_experts import ANOTHER_MODEL, BACKWARD_MARK, PART_MARK, AmxExperts
-from engine.models.scaled_tensors import PACKED, ScaledTensors
-from engine.models.tensor_names import SAVED_AS
+from engine.models.scaled_tensors import BLOCKS, PACKED, ScaledTensors
+from engine.models.tensor_names import SAVED_AS, SAVED_WHOLE
 from engine.weights import StoredTensor
 
 INPUT_MULTIPLE = 32
@@ -75,9 +75,13 @@ class Tensors:
             )
         if role == "output.weight":
             return self.as_head(tensor)
-        if len(shape) == 1 or role in _NEVER_QUANTISED:
+        if len(shape) == 1 or role in _NEVER_QUANTISED or not role.endswith(".weight"):
             return tensor
-        return _quantised(tensor, self._checkpoint.quantize)
+        return self.quantised(tensor)
+
+    def quantised(self, matrix: StoredTensor) -> StoredTensor:
+        """As --quantize wants it."""
+        return _quantised(matrix, self._checkpoint.quantize)
 
     def take_row(self, role: str, layer: int, columns: int) -> StoredTensor:
         """A matrix of one row, which GGUF may hold as a vector."""
@@ -130,6 +134,8 @@ class Tensors:
         """With its scales, if it has any."""
         if tensor.name.endswith(PACKED):
             tensor, used = self._scaled.nibbles(tensor)
+        elif tensor.name.endswith(BLOCKS):
+            tensor, used = self._scaled.blocks(tensor)
         elif tensor.format.name == "F8_E4M3":
             tensor, used = self._scaled.floats(tensor)
         else:
@@ -160,6 +166,8 @@ class Tensors:
             ]
         stem, _, kind = role.rpartition(".")
         prefix = "" if layer is None else f"model.layers.{layer}."
+        if role in SAVED_WHOLE:
+            return [prefix + SAVED_WHOLE[role]]
         stems = [prefix + name.format(e=expert) for name in SAVED_AS.get(stem, ())]
         # Stacked experts are bare parameters in transformers 5.
         return [f"{name}.{kind}" for name in stems] + (stems if stem.endswith("_exps") else [])

@@ -60,7 +60,8 @@ def run_reference(folder, model=None, deferred=0):
     mixture = next((block.feed_forward for block in blocks if block.experts), None)
 
     def watch(router, inputs):
-        logits = (inputs[0].flatten(0, -2) @ router.weight.T).numpy()
+        linear = router.weight, getattr(router, "bias", None)
+        logits = torch.nn.functional.linear(inputs[0].flatten(0, -2), *linear).numpy()
         bias = inputs[1] if inputs[1:] else getattr(router, "e_score_correction_bias", None)
         gating = replace(mixture.gating, bias=None if bias is None else bias.numpy())
         for top_k in {mixture.top_k, mixture.top_k - deferred}:
