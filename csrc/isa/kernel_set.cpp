@@ -6,6 +6,7 @@
 #include "csrc/isa/rows.h"
 #include "csrc/isa/stream.h"
 #include "csrc/isa/tiles.h"
+#include "csrc/streaming.h"
 
 #if defined(__AVX512F__) || !defined(__AVX2__)
 #define WITH_AMX
@@ -24,13 +25,11 @@ void multiply(const Matrix& matrix, const Product& product) {
   if constexpr (kTuned) {
     if (product.tokens == 1) return stream_rows<Format, Piece, 1>(matrix, product);
   }
-  // Each row reads every token's inputs, so more tokens gain only while those stay in the cache.
   constexpr int kMostTokens = kTuned ? 2 * kMaxStreamTokens : kMaxStreamTokens;
-  constexpr size_t kCachedBytes = 40 << 10;
   const size_t input_bytes =
       Format::kQuantised ? quantised_bytes(matrix.columns) : matrix.columns * sizeof(float);
   if (product.tokens <= kMaxStreamTokens ||
-      (product.tokens <= kMostTokens && product.tokens * input_bytes <= kCachedBytes)) {
+      (product.tokens <= kMostTokens && product.tokens * input_bytes <= kCachedInputBytes)) {
     stream_rows<Format, Piece, kMostTokens>(matrix, product);
   } else {
     multiply_tiles<Format, Tile>(matrix, product);

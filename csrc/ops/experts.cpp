@@ -71,7 +71,8 @@ struct Mixture {
     gates.reserve(blocks.size());
     downs.reserve(blocks.size());
     for (int block = 0; block < std::ssize(blocks); ++block) {
-      inner_blocks.push_back({blocks[block].first - start, blocks[block].count});
+      inner_blocks.push_back(
+          {blocks[block].first - start, blocks[block].count, nullptr, blocks[block].of_large_step});
       gates.push_back({&experts[block]->gate, block});
       downs.push_back({&experts[block]->down, block});
     }
@@ -181,7 +182,8 @@ void mix_experts(Processor& cpu, Input x, const ExpertBank& bank, Rows<const int
   for (int start = 0, end; start < std::ssize(slots.place); start = end) {
     end = static_cast<int>(std::ranges::upper_bound(slots.place, slots.place[start]) -
                            slots.place.begin());
-    add_token_blocks(cpu, shape.gate, {start, end - start, slots.token.data()}, blocks);
+    add_token_blocks(cpu, shape.gate,
+                     {start, end - start, slots.token.data(), x.count > kSmallStep}, blocks);
     of_block.resize(blocks.size(), &bank[slots.place[start]]);
   }
   const Mixture mixture{cpu, x, slots, scale, out};

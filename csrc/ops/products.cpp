@@ -1,17 +1,20 @@
 #include "csrc/ops/products.h"
 
 #include "csrc/ops/per_set.h"
+#include "csrc/streaming.h"
 
 namespace windlass {
 namespace {
 
-int rows_per_piece(const Processor& cpu, const Matrix& matrix, int tokens, int64_t all_rows) {
+int rows_per_piece(const Processor& cpu, const Matrix& matrix, const TokenBlock& block,
+                   int64_t all_rows) {
+  const int tokens = block.count;
   const auto share = [&](int tasks_per_thread, int unit, int most) {
     const int64_t rows = all_rows / (tasks_per_thread * cpu.pool.threads());
     return static_cast<int>(std::max<int64_t>(std::min<int64_t>(rows, most) / unit, 1) * unit);
   };
   // A stage ends with its last task, so tasks are short, but they share no cache line of results.
-  if (tokens <= kMaxStreamTokens) {
+  if (block.streams()) {
     constexpr size_t kMostBytes = 64 << 10;
     return share(4, 16, std::min<size_t>(kMostBytes / matrix.row_bytes, kMaxProductRows));
   }
@@ -32,7 +35,7 @@ void add_token_blocks(const Processor& cpu, const Matrix& matrix, TokenBlock tok
   for (int left = divide_up(tokens.count, most); tokens.count > 0; --left) {
     const int count =
         std::min(tokens.count, round_up(divide_up(tokens.count, left), amx ? 32 : 12));
-    out.push_back({tokens.first, count, tokens.gather});
+    out.push_back({tokens.first, count, tokens.gather, tokens.of_large_step});
     tokens.first += count;
     tokens.count -= count;
   }
@@ -113,9 +116,15 @@ void Activations::multiply_into(const Matrix& matrix, const Piece& piece, Output
     inputs[i] =
         form ? memory_ + form->offset + i * level_bytes_ : static_cast<const void*>(row(block, i));
   }
-  (packing ? matrix.format->multiply_amx : matrix.format->multiply)(
-      matrix, {piece.first_row, piece.rows, piece.rows_ahead, inputs, block.count, out.data,
-               size_t(out.stride), cpu_.workspace(piece.thread)});
+  const size_t input_bytes = block.count * (form ? level_bytes_ : x_.width * sizeof(float));
+  const int step =
+      block.streams() && input_bytes > kCachedInputBytes ? kMaxStreamTokens : block.count;
+  for (int first = 0; first < block.count; first += step) {
+    (packing ? matrix.format->multiply_amx : matrix.format->multiply)(
+        matrix, {piece.first_row, piece.rows, piece.rows_ahead, inputs + first,
+                 std::min(step, block.count - first), out[first], size_t(out.stride),
+                 cpu_.workspace(piece.thread)});
+  }
 }
 
 Output Activations::multiply(const Matrix& matrix, const Piece& piece, int which) const {
@@ -144,7 +153,7 @@ Pieces::Pieces(Processor& cpu, std::span<const TokenBlock> blocks, std::span<con
       };
       const int first = edge(team), end = edge(team + 1);
       if (first == end) continue;
-      const int step = rows_per_piece(cpu, *pass.matrix, blocks[pass.block].count, all_rows);
+      const int step = rows_per_piece(cpu, *pass.matrix, blocks[pass.block], all_rows);
       runs_.push_back({tasks, index, first, end, step});
       tasks += divide_up(end - first, step);
     }

@@ -5,12 +5,19 @@
 
 namespace windlass {
 
+constexpr int kSmallStep = 8;
+
 // Tokens that go through a matrix together: rows `first` onwards of the activations, or else the
 // rows that `gather` names from its entry `first` onwards.
 struct TokenBlock {
   int first;
   int count;
   const int* gather = nullptr;
+  bool of_large_step = false;
+
+  // Tiles round otherwise than streamed rows. So small steps always stream, if need be in two
+  // passes: a token's result is then the same with a draft or other replies beside it.
+  bool streams() const { return count <= (of_large_step ? kMaxStreamTokens : kSmallStep); }
 };
 
 // Cuts tokens into even blocks that suit the matrix's kernel.
