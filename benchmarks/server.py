@@ -83,7 +83,8 @@ def main() -> None:
     parser.add_argument("--walk", action="store_true", help="token ids, for a make_model.py file")
     args, flags = parser.parse_known_args()
     counts = [int(count) for count in args.streams.split(",")]
-    ours = [args.model, "--threads", args.threads, "--context", context_for(USUAL), *flags]
+    ours = [args.model, "--threads", args.threads, "--context", context_for(USUAL)]
+    ours += ["--draft-tokens", 0, *flags]  # neither engine.bench nor the peer speculates
     ours += ["--devices", "cpu"] if args.peer else []
 
     (bench,) = json_lines("-m", "engine.bench", *ours, "--workloads", "decode", "--json")

@@ -134,6 +134,8 @@ def main() -> None:
     if flags.profile and set(flags.workloads).isdisjoint(_DECODES.values()):
         parser.error(f"--profile needs the workload {' or '.join(_DECODES.values())}")
     trials = plan_trials(flags.workloads)
+    # The workloads are defined as without speculation.
+    settings = replace(settings, draft_tokens=settings.draft_tokens or 0)
 
     from engine.api.engine import Engine
 

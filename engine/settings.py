@@ -50,6 +50,7 @@ class Settings:
     vision: bool | None = None
     mmproj: str | None = None
     image_tokens: int | None = None
+    draft_tokens: int | None = None
     cache_dir: str | None = None
     cache_ram_gib: float | None = None
     cache_disk_gib: float | None = None
@@ -188,6 +189,15 @@ IMAGE_FLAGS = (
         ("image-max-tokens",),
     ),
 )
+DRAFT_FLAGS = (
+    Flag(
+        "draft-tokens",
+        int,
+        "N",
+        "the most guesses to check in a step, from 0 for none (default: as many as pay, up to 7)",
+        ("draft-num-tokens",),
+    ),
+)
 CACHE_FLAGS = (
     Flag("cache-dir", str, "FOLDER", "keep read prompts here, for later runs"),
     Flag("cache-disk-gib", float, "GIB", "the most that --cache-dir may hold (default: 32)"),
@@ -256,6 +266,7 @@ def add_loading_flags(parser: argparse.ArgumentParser, model_help: str = MODEL_H
     parser.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
     add_flags(parser, "placement", PLACEMENT_FLAGS)
     add_flags(parser, "prompt cache", CACHE_FLAGS)
+    add_flags(parser, "speculation", DRAFT_FLAGS)
     add_flags(parser, "images", IMAGE_FLAGS)
     add_flags(parser, "model", (*MODEL_FLAGS, *UNNEEDED_FLAGS, *LIMITED_FLAGS))
 

@@ -17,7 +17,7 @@ from engine.placement.machine import Machine
 from engine.placement.obstacles import raise_commit_limit
 from engine.placement.pinning import pin_experts, unlock_experts
 from engine.placement.plan import Plan
-from engine.placement.request import LAYER, Request
+from engine.placement.request import LAYER, MAX_DRAFT_TOKENS, Request
 from engine.placement.sizes import GIB, show_size
 from engine.placement.splits import cut_options, share_options
 from engine.placement.team import Team
@@ -108,6 +108,7 @@ class Fitting:
             ),
             step_sequences=running,
             step_outputs=max(plan.step_outputs, running),
+            draft_tokens=MAX_DRAFT_TOKENS if request.draft_tokens is None else request.draft_tokens,
         )
 
     def _on_cpu(self, context: int) -> Layout:

@@ -54,6 +54,7 @@ class Plan:
     copy_to_large_pages: bool = False
     # Tokens of KV, shared by all sequences, if that is more than the context.
     kv_tokens: int = 0
+    draft_tokens: int = 0  # the most guesses that a step checks for one reply
 
     @property
     def all_tokens(self) -> int:

@@ -12,6 +12,7 @@ MAX_TOKENS = 1 << 24
 MIN_STEP_TOKENS, MAX_STEP_TOKENS = 16, 1 << 16
 MAX_RUNNING = 1024
 MAX_EXPERTS = 1 << 16
+MAX_DRAFT_TOKENS = 7  # with the token before them, they fill a recorded step
 TENSOR, LAYER = "tensor", "layer"
 
 
@@ -31,6 +32,7 @@ class Request:
     kv_tokens: int | None = None
     step_tokens: int | None = None
     max_running: int | None = None
+    draft_tokens: int | None = None
 
     def __post_init__(self) -> None:
         _check_range("threads", self.threads, 1, MAX_THREADS)
@@ -40,6 +42,7 @@ class Request:
         _check_range("kv-tokens", self.kv_tokens, 1, MAX_TOKENS)
         _check_range("step-tokens", self.step_tokens, MIN_STEP_TOKENS, MAX_STEP_TOKENS)
         _check_range("max-running", self.max_running, 1, MAX_RUNNING)
+        _check_range("draft-tokens", self.draft_tokens, 0, MAX_DRAFT_TOKENS)
         if self.vram_share is not None and not 0 < self.vram_share <= 1:
             raise EngineError(
                 f"--vram-share must be above 0 and at most 1, such as 0.9, not {self.vram_share}."

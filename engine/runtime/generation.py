@@ -1,12 +1,12 @@
 """One request in the worker: it turns rows of logits into events."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 
 import numpy as np
 
-from engine.kernels.ops import NOT_FINITE
+from engine.kernels.ops import NOT_FINITE, Draw
 from engine.runtime.images import ImageLayout
 from engine.runtime.prefix_cache import Lease
 from engine.runtime.prefix_tree import TOKEN_BYTES, pack
@@ -34,6 +34,7 @@ class Generation:
         self.constraint = constraint
         self.images = ImageLayout(request.images)
         self.tokens = self.images.keyed(request.prompt)
+        self.draft: list[int] = []  # the guesses at its next tokens that the step under way checks
         self.packed_prompt = pack(self.tokens)
         self.cached: int | None = None  # how many tokens it first started with
         # The first position whose logits are still wanted.
@@ -88,22 +89,44 @@ class Generation:
         if request.max_tokens == 0:
             yield Finished("max_tokens")
             return
-        token = self._choose(rows[-1])
-        logprob = None if request.logprobs is None else score(rows[-1], token, request.logprobs)
-        yield from self._append(token, logprob)
+        yield from self.sample(rows[-1:])
 
-    def accept(self, token: int) -> Iterator[Event]:
-        """Take the token that a step drew, once the lease has been advanced."""
+    def sample(self, rows: np.ndarray) -> Iterator[Event]:
+        """Take the logits after its last token, and after each of its draft."""
+        return self._append(map(self._choose_and_score, rows))
+
+    def draws(self) -> list[Draw]:
+        """For a step that draws the tokens itself."""
+        return [self.sampler.draw(), *self.sampler.foresee(len(self.draft))]
+
+    def accept(self, tokens: Sequence[int]) -> Iterator[Event]:
+        """Take what a step made of `draws`."""
+        return self._append(map(self._use_drawn, range(len(tokens)), tokens))
+
+    def _append(self, drawn: Iterable[tuple[int, Logprob | None]]) -> Iterator[Event]:
+        """The verifier. Every token is drawn as it would be without a draft, so none is biased.
+
+        A row counts only if the guesses before it were the tokens drawn, and `drawn` must be lazy.
+        """
+        for (token, logprob), guess in zip(drawn, (*self.draft, None), strict=True):
+            self.next_output = len(self.tokens)
+            self.tokens.append(token)
+            yield Sampled(token, logprob, time.perf_counter() - self._added)
+            if reason := self._finish_reason():
+                yield Finished(reason)
+            if reason or token != guess:
+                return
+
+    def _use_drawn(self, row: int, token: int) -> tuple[int, None]:
         if token == NOT_FINITE:
             raise NonFiniteLogitsError
-        self.next_output += 1
-        yield from self._append(token, None)
+        if row:
+            self.sampler.draw()  # it was only foreseen
+        return token, None
 
-    def _append(self, token: int, logprob: Logprob | None) -> Iterator[Event]:
-        self.tokens.append(token)
-        yield Sampled(token, logprob, time.perf_counter() - self._added)
-        if reason := self._finish_reason():
-            yield Finished(reason)
+    def _choose_and_score(self, logits: np.ndarray) -> tuple[int, Logprob | None]:
+        token, alternatives = self._choose(logits), self.request.logprobs
+        return token, None if alternatives is None else score(logits, token, alternatives)
 
     def _choose(self, logits: np.ndarray) -> int:
         if self.constraint is None:

@@ -132,8 +132,17 @@ class PrefixCache:
         """Where the next span ends, at `stop` or earlier, and its slots. `advance` follows."""
         return stop, None
 
+    @property
+    def spare_slots(self) -> int | None:
+        """How many spans could have a draft. None where a draft needs no slot."""
+        return None
+
+    def draft_slots(self, lease: Lease, known: int, stop: int) -> StateSlots | None:
+        """In place of the next span's, if a draft carries it on from `known` tokens to `stop`."""
+        return None
+
     def advance(self, lease: Lease, tokens: list[int], length: int) -> None:
-        """Its pages now hold the first `length` of `tokens`."""
+        """Its pages now hold the first `length` of `tokens`. After a draft, it may keep fewer."""
         lease.length = length
         for start in range(len(lease.nodes) * PAGE_TOKENS, length - PAGE_TOKENS + 1, PAGE_TOKENS):
             self._publish(lease, pack(tokens[start : start + PAGE_TOKENS]))

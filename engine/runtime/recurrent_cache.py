@@ -1,6 +1,7 @@
 """The prefix cache of a model with recurrent layers, whose state cannot be cut back as KV can."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from engine.kernels.ops import PAGE_TOKENS, SMALL_STEP
 from engine.placement.plan import Plan
@@ -19,6 +20,12 @@ LEAST_AT_END, LEAST_AT_FORK, LEAST_BETWEEN = 16, 256, 4096
 SNAPSHOT_SHARE = 0.5
 
 
+class _Draft(NamedTuple):
+    known: int  # the length before it
+    stop: int
+    slot: int  # gets the state at `known`
+
+
 @dataclass
 class _Seat:
     """What a running sequence has besides its pages."""
@@ -31,6 +38,7 @@ class _Seat:
     taken: list[Node] = field(default_factory=list)
     # The length and slot of the snapshot that the step under way leaves.
     coming: tuple[int, int] | None = None
+    draft: _Draft | None = None  # of the step under way
 
 
 class RecurrentCache(PrefixCache):
@@ -85,9 +93,23 @@ class RecurrentCache(PrefixCache):
         seat.coming = due[0], self._free_slots.pop()
         return stop, StateSlots(seat.current, seat.other, *seat.coming)
 
-    def advance(self, lease: Lease, tokens: list[int], length: int) -> None:
-        super().advance(lease, tokens, length)
+    @property
+    def spare_slots(self) -> int | None:
+        return len(self._free_slots)
+
+    def draft_slots(self, lease: Lease, known: int, stop: int) -> StateSlots | None:
         seat = self._seats[lease]
+        seat.draft = _Draft(known, stop, self._free_slots.pop())
+        return StateSlots(seat.current, seat.other, known, seat.draft.slot)
+
+    def advance(self, lease: Lease, tokens: list[int], length: int) -> None:
+        seat = self._seats[lease]
+        if seat.draft:
+            (known, stop, spare), seat.draft = seat.draft, None
+            if length < stop:  # the next span reads the good part of the draft again
+                length, seat.other, spare = known, spare, seat.other
+            self._free_slots.append(spare)
+        super().advance(lease, tokens, length)
         if seat.coming:
             kept, slot = seat.coming
             self._take_snapshot(seat, tokens[:kept], slot)

@@ -5,6 +5,7 @@ tokens above the threshold are exponentiated or sorted.
 """
 
 import math
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -34,6 +35,7 @@ class Sampler:
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         self._filters = _filters(sampling)
         self._random = np.random.default_rng(sampling.seed)
+        self._foreseen: deque[float] = deque()
         penalties = (sampling.repetition_penalty, sampling.presence_penalty)
         neutral = penalties == (1, 0) and sampling.frequency_penalty == 0
         self._penalties = None if neutral else _Penalties(sampling, prompt)
@@ -47,7 +49,14 @@ class Sampler:
 
     def draw(self) -> Draw:
         """For the next token. A seed gives the same ones, whichever processor then applies them."""
-        return Draw(*self._filters, self._random.random())
+        fraction = self._foreseen.popleft() if self._foreseen else self._random.random()
+        return Draw(*self._filters, fraction)
+
+    def foresee(self, count: int) -> list[Draw]:
+        """What the next calls of `draw` will give."""
+        while len(self._foreseen) < count:
+            self._foreseen.append(self._random.random())
+        return [Draw(*self._filters, self._foreseen[ahead]) for ahead in range(count)]
 
     def sample(self, logits: np.ndarray) -> int:
         """`logits` is changed meanwhile, and put back."""

@@ -15,6 +15,7 @@ from engine.runtime.prefix_cache import PrefixCache
 from engine.runtime.prefix_tree import FULL_PAGE
 from engine.runtime.requests import Event, Finished, Prefilled, Request, Sampled
 from engine.runtime.sampler import NonFiniteLogitsError
+from engine.runtime.speculation.speculator import Speculator
 from engine.runtime.statistics import RateMeter, Statistics, Totals
 from engine.runtime.step import Span, StepRunner
 from engine.runtime.streak import Streak
@@ -46,6 +47,7 @@ class Scheduler:
         self._clock = clock
         self._most_running = min(plan.step_sequences, plan.step_outputs, plan.step_tokens)
         self._batcher = Batcher(plan)
+        self._speculator = Speculator(plan, self.cache)
         self._compilers = ThreadPoolExecutor(2)
         # Both have the oldest first.
         self._waiting: list[Generation] = []
@@ -199,6 +201,7 @@ class Scheduler:
                 each.constraint.cancel()
             return
         self._running.remove(each)
+        self._speculator.forget(each)
         if sound:
             self.cache.release(each.lease, each.tokens)
         else:
@@ -207,7 +210,8 @@ class Scheduler:
     # A step
 
     def _run(self, shares: dict[Generation, int]) -> None:
-        began, spans = self._clock(), self._spans(shares)
+        began = self._clock()
+        spans = self._speculator.extend(list(shares), self._spans(shares))
         self._timed = self._clock()
         replies = self._runner.replies if len(shares) <= SMALL_STEP else None
         if replies and not any(each.needs_logits for each in shares):
@@ -218,8 +222,12 @@ class Scheduler:
 
         row, generated = 0, self._totals.generated_tokens
         for each, span in zip(shares, spans, strict=True):
-            self.cache.advance(each.lease, each.tokens, span.start + len(span.tokens))
-            self._deliver(each, each.advance(logits[row : row + span.outputs]))
+            rows = logits[row : row + span.outputs]
+            if each.draft:
+                self._verify(each, each.sample(rows))
+            else:
+                self.cache.advance(each.lease, each.tokens, span.start + len(span.tokens))
+                self._deliver(each, each.advance(rows))
             row += span.outputs
         self._note_rates(shares, spans, self._clock() - began, generated)
 
@@ -264,12 +272,15 @@ class Scheduler:
         if not (go_on and streak.go_on(tokens)):
             self._streak = None
         seconds = self._note_step(dict.fromkeys(streak.replies, 1), finished)
-        self._reply_rate.note(seconds, len(tokens))
         if not self._streak:
             self._experts = self._runner.expert_counts()
-        for each, token in zip(streak.replies, tokens, strict=True):
-            self.cache.advance(each.lease, each.tokens, len(each.tokens))
-            self._deliver(each, each.accept(token))
+        generated = self._totals.generated_tokens
+        for each, own in zip(streak.replies, streak.by_reply(tokens), strict=True):
+            self._verify(each, each.accept(own))
+        self._reply_rate.note(seconds, self._totals.generated_tokens - generated)
+        # Asked while the next step runs, so that a reply with no draft loses no time.
+        if self._streak and self._speculator.would_draft(streak.replies):
+            streak.end_soon()
 
     def _end_streak(self) -> None:
         if self._streak:
@@ -278,19 +289,41 @@ class Scheduler:
     def _note_step(self, shares: dict[Generation, int], finished: float) -> float:
         seconds, self._timed = finished - self._timed, finished
         self._batcher.note(shares, seconds)
+        self._speculator.note_step(list(shares), seconds)
         self._upkeep_seconds += UPKEEP_SHARE * seconds
         return seconds
 
     def _deliver(self, each: Generation, events: Iterable[Event]) -> None:
+        """Once its lease has been advanced."""
+        self._conclude(each, self._report(each, events))
+
+    def _verify(self, each: Generation, events: Iterable[Event]) -> None:
+        """For a reply. Its lease gains what the step read, less the guesses that were wrong."""
+        known = len(each.tokens)
+        ending = self._report(each, events)
+        accepted = max(0, len(each.tokens) - 1 - known)
+        self.cache.advance(each.lease, each.tokens, known + accepted)
+        self._totals.drafted_tokens += len(each.draft)
+        self._totals.accepted_tokens += accepted
+        each.draft = []
+        self._conclude(each, ending)
+
+    def _report(self, each: Generation, events: Iterable[Event]) -> Finished | EngineError | None:
+        """Return what ended the request, if anything did."""
         try:
             for event in events:
                 self._events.append((each.key, event))
                 self._totals.generated_tokens += isinstance(event, Sampled)
                 if isinstance(event, Finished):
-                    self._remove(each)
+                    return event
         except EngineError as error:
             self._events.append((each.key, Finished("error", str(error))))
-            self._remove(each, sound=not isinstance(error, NonFiniteLogitsError))
+            return error
+        return None
+
+    def _conclude(self, each: Generation, ending: Finished | EngineError | None) -> None:
+        if ending is not None:
+            self._remove(each, sound=not isinstance(ending, NonFiniteLogitsError))
 
     def _keep_up(self) -> None:
         while self._upkeep_seconds > 0:

@@ -16,6 +16,8 @@ class Totals:
     generated_tokens: int = 0
     preemptions: int = 0
     restarts: int = 0
+    drafted_tokens: int = 0  # guesses that a step has checked
+    accepted_tokens: int = 0  # those that were right, and so spared a step
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(*map(sum, zip(astuple(self), astuple(other), strict=True)))
@@ -43,6 +45,11 @@ class Statistics:
     def prefix_hit_rate(self) -> float | None:
         totals = self.totals
         return totals.cached_tokens / totals.prompt_tokens if totals.prompt_tokens else None
+
+    @property
+    def draft_acceptance(self) -> float | None:
+        totals = self.totals
+        return totals.accepted_tokens / totals.drafted_tokens if totals.drafted_tokens else None
 
 
 class RateMeter:

@@ -46,7 +46,7 @@ class Span:
 
 
 class ReplySteps(Protocol):
-    """Small steps with one token of each sequence, in which the device draws the next ones.
+    """Small steps in which every token gives an output, and the device draws the next ones.
 
     From a start to its `finish`, nothing else may be asked of the runner.
     """
@@ -58,7 +58,7 @@ class ReplySteps(Protocol):
         """Return the tokens."""
 
     def go_on(self, draws: Sequence[Draw]) -> None:
-        """Start a step on the tokens just drawn. They must fall in the pages that it has."""
+        """After one token of each sequence, start a step on those just drawn, in the same pages."""
 
 
 class StepRunner(Protocol):

@@ -57,7 +57,7 @@ class WholeStage(FinalStage):
         self._claim_kv()
         self.inputs.describe(spans, shape)
         self._count = count = shape.tokens
-        self._tokens[:count] = [span.tokens[0] for span in spans]
+        self._tokens[:count] = [token for span in spans for token in span.tokens]
         self._fill(draws)
         self._replay = cast(Replay, self._replay_for(shape))
         self._replay.start()

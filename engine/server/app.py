@@ -170,7 +170,11 @@ def _add_reports(app: FastAPI, service: Service) -> None:
                 "failure": engine.failure,
                 "pids": engine.pids,
                 "placement": engine.placement.table(),
-                "statistics": asdict(statistics) | {"prefix_hit_rate": statistics.prefix_hit_rate},
+                "statistics": asdict(statistics)
+                | {
+                    "prefix_hit_rate": statistics.prefix_hit_rate,
+                    "draft_acceptance": statistics.draft_acceptance,
+                },
                 "last": last and {"prompt_rate": last.prompt_rate, "reply_rate": last.reply_rate},
             }
         return Response(encode_json(report), media_type="application/json")

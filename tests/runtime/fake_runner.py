@@ -45,6 +45,9 @@ class FakeReplies:
             choose(row, draw) if np.isfinite(row.max()) else NOT_FINITE
             for row, draw in zip(rows, draws, strict=True)
         ]
+        if len(tokens) > len(spans):
+            self._next = None
+            return tokens
         self._next = [
             Span([token], span.start + 1, span.pages, 1, span.slots and _turned(span.slots))
             for span, token in zip(spans, tokens, strict=True)
@@ -56,7 +59,7 @@ class FakeReplies:
 
     def _begin(self, spans, draws):
         assert not self.under_way
-        assert all(len(span.tokens) == span.outputs == 1 for span in spans)
+        assert all(len(span.tokens) == span.outputs for span in spans)
         self.under_way = spans, draws
 
 

@@ -192,6 +192,7 @@ function showStatistics({ statistics: now, last }) {
   $("requests").textContent = `${now.running} running, ${now.waiting} waiting`;
   $("prefix-hits").textContent = percent(now.prefix_hit_rate);
   $("expert-hits").textContent = percent(now.expert_hit_rate);
+  $("draft-hits").textContent = percent(now.draft_acceptance);
   $("kv").textContent = `${count(now.kv_used_tokens)} in use, ${count(now.kv_cached_tokens)} kept`;
 }
 

@@ -1,0 +1,63 @@
+"""Drafts through real layers."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from engine.checkpoint import open_checkpoint
+from engine.kernels.cpu import best_instruction_set
+from engine.models import build_decoder
+from engine.placement.plan import Plan, ThreadPlan
+from engine.placement.team import Team
+from engine.runtime.cache_limits import CacheLimits
+from engine.runtime.cache_setup import prepare_cache
+from engine.runtime.requests import Request, Sampled, Sampling
+from engine.runtime.runner import ModelRunner
+from engine.runtime.scheduler import Scheduler
+from engine.runtime.step import Span
+from tests.tiny_models import tiny_model
+
+PLAN = Plan(256, ThreadPlan(1), step_tokens=64, step_sequences=4, draft_tokens=7)
+
+
+def scheduler_for(runner, decoder, plan):
+    """All steps take the same time by its clock, so it drafts wherever there is a chance."""
+    cache = prepare_cache(decoder, Team((plan,)), CacheLimits(ram_gib=0.01))(runner)
+    return Scheduler(runner, plan, cache, itertools.count().__next__)
+
+
+def replies(scheduler, *requests):
+    found = [[] for _ in requests]
+    for key, request in enumerate(requests):
+        scheduler.add(key, request)
+    while scheduler.busy:
+        for key, event in scheduler.step():
+            found[key] += [event.token] if isinstance(event, Sampled) else []
+    return found
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "qwen3_next"])
+def test_greedy_text_is_unchanged(tmp_path, family):
+    path = tiny_model(family).write_gguf(tmp_path / "tiny.gguf")
+    decoder = build_decoder(open_checkpoint(str(path)))
+    runner = ModelRunner(decoder, PLAN)
+    two_tokens = Sampling(temperature=0, logit_bias=((7, 50.0), (8, 50.0)))  # so that it repeats
+    requests = [Request(tuple(text), two_tokens, 90) for text in (b"to be or not", b"one two")]
+    expected = replies(scheduler_for(runner, decoder, replace(PLAN, draft_tokens=0)), *requests)
+    scheduler = scheduler_for(runner, decoder, PLAN)
+    assert replies(scheduler, *requests) == expected
+    totals = scheduler.statistics().totals
+    assert 5 < totals.accepted_tokens < totals.drafted_tokens
+
+
+@pytest.mark.skipif(best_instruction_set() in ("amx", "plain"), reason="they round otherwise")
+def test_on_the_cpu_a_draft_changes_no_bit_of_the_logits(tmp_path):
+    # The down products have rows too long for one pass.
+    tiny = tiny_model("mixtral", num_local_experts=2, intermediate_size=5120, num_hidden_layers=1)
+    model = tiny.write_gguf(tmp_path / "tiny.gguf", "Q8_0")
+    runner, pages = ModelRunner(build_decoder(open_checkpoint(str(model))), PLAN), [0]
+    runner.step([Span(range(20), 0, pages, 0)])
+    alone = [runner.step([Span([token], token, pages, 1)])[0].copy() for token in range(20, 28)]
+    np.testing.assert_array_equal(runner.step([Span(range(20, 28), 20, pages, 8)]), alone)
