@@ -93,11 +93,15 @@ class HeadColumns(NamedTuple):
     stop: int
 
 
+# n is the length of a row.
+Function: TypeAlias = Literal["1 + x", "-exp(x)", "x / sqrt(n)"]
+
+
 class Mapped(NamedTuple):
     """A function of each of another tensor's weights, as float32."""
 
     source: "StoredTensor"
-    function: Literal["1 + x", "-exp(x)"]
+    function: Function
 
 
 Recipe: TypeAlias = (
@@ -244,7 +248,7 @@ class StoredTensor:
         recipe = HeadColumns(self, columns // heads, start, stop)
         return self.derive(recipe, (rows, heads * (stop - start)), self.format)
 
-    def mapped(self, function: Literal["1 + x", "-exp(x)"]) -> "StoredTensor":
+    def mapped(self, function: Function) -> "StoredTensor":
         return self.derive(Mapped(self, function), self.shape, FORMATS["F32"])
 
     def _from(self, index: int, shape: tuple[int, ...]) -> "StoredTensor":

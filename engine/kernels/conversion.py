@@ -56,8 +56,7 @@ def fill(matrix: StoredTensor, out: np.ndarray) -> None:
         case HeadColumns():
             _head_columns(recipe, rows, columns, out)
         case Mapped():
-            values = read_floats(_window(recipe.source, rows, columns))
-            out.view(np.float32)[:] = 1 + values if recipe.function == "1 + x" else -np.exp(values)
+            out.view(np.float32)[:] = _mapped(recipe, rows, columns)
         case _:
             assert_never(recipe)
 
@@ -141,6 +140,13 @@ def _runs(span: range, size: int) -> Iterator[tuple[int, range, slice]]:
         base = number * size
         start, stop = max(span.start, base), min(span.stop, base + size)
         yield number, range(start - base, stop - base), slice(start - span.start, stop - span.start)
+
+
+def _mapped(recipe: Mapped, rows: range, columns: range) -> np.ndarray:
+    values = read_floats(_window(recipe.source, rows, columns))
+    if recipe.function == "x / sqrt(n)":
+        return values / np.float32(recipe.source.shape[-1] ** 0.5)
+    return 1 + values if recipe.function == "1 + x" else -np.exp(values)
 
 
 def _check(matrix: StoredTensor, in_range: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from engine.kernels.ops import Buffer, ExpertWeights, Ops
 from engine.layers.attention import Attention
@@ -20,6 +21,19 @@ class Rotary:
 
     frequencies: tuple[float, ...]  # radians a position, for each rotated pair
     magnitude: float = 1.0
+    # Where the pairs of each further table begin, if layers rotate differently.
+    splits: tuple[int, ...] = ()
+
+    @property
+    def tables(self) -> list[range]:
+        """The columns of each in Batch.rotation, for Heads.rotary."""
+        edges = pairwise((0, *self.splits, len(self.frequencies)))
+        return [range(2 * start, 2 * stop) for start, stop in edges]
+
+    def beside(self, other: "Rotary") -> "Rotary":
+        """With the other's table after its own. Both must have the same magnitude."""
+        splits = *self.splits, len(self.frequencies)
+        return Rotary(self.frequencies + other.frequencies, self.magnitude, splits)
 
 
 @dataclass(frozen=True)
@@ -45,6 +59,7 @@ class Head:
     weight: StoredTensor
     scale: float = 1.0
     first_token: int = 0  # the one that its first row scores
+    soft_cap: float = 0.0  # if not 0, logits are squeezed to lie within it
 
     def shard(self, share: Share) -> "Head":
         part = share.cut(self.weight.shape[0], 32)
@@ -56,7 +71,13 @@ class Head:
     def load(self, ops: Ops) -> Callable[[Buffer, Buffer], None]:
         norm = self.norm.load(ops)
         weights = [ops.matrix(self.weight)]
-        return lambda hidden, logits: ops.linear(norm(hidden), weights, logits, scale=self.scale)
+
+        def apply(hidden: Buffer, logits: Buffer) -> None:
+            ops.linear(norm(hidden), weights, logits, scale=self.scale)
+            if self.soft_cap:
+                ops.soft_cap(logits, self.soft_cap)
+
+        return apply
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeAlias
 
 from engine.kernels.ops import (
     NO_DEFERRAL,
@@ -20,6 +21,10 @@ from engine.kernels.ops import (
 from engine.layers.base import Allotment, Apply, Norm, absent
 from engine.layers.sharding import Share, input_unit
 from engine.weights import StoredTensor
+
+Meanwhile: TypeAlias = Callable[[], None] | None
+# From the experts' input and the router's, it adds the routed experts' output to a buffer.
+AddRouted: TypeAlias = Callable[[Operand, Operand, Buffer, Meanwhile], Routing]
 
 
 @dataclass(frozen=True)
@@ -93,29 +98,31 @@ class MixtureOfExperts:
 
     def load(self, ops: Ops, allotment: Allotment) -> Apply:
         norm = self.norm.load(ops, allotment.keeps_residual)
-        bias = ops.vector(self.gating_bias) if self.gating_bias else None
         add_shared = self.shared.load_matrices(ops) if self.shared else None
+        add_routed = self.load_routed(ops, allotment)
+
+        def apply(hidden: Buffer, batch: Batch) -> Routing:
+            normed = norm(hidden)
+            meanwhile = partial(add_shared, normed, hidden) if add_shared else None
+            return add_routed(normed, normed, hidden, meanwhile)
+
+        return apply
+
+    def load_routed(self, ops: Ops, allotment: Allotment) -> AddRouted:
+        bias = ops.vector(self.gating_bias) if self.gating_bias else None
         bank = ops.expert_bank(self.experts, self.top_k, allotment.experts)
         router_bias = ops.vector(self.router_bias) if self.router_bias else None
         route = ops.router(self.router, replace(self.gating, bias=bias), bank, router_bias)
 
-        def apply(hidden: Buffer, batch: Batch) -> Routing:
-            tokens = hidden.shape[0]
+        def add(x: Operand, routed_by: Operand, out: Buffer, meanwhile: Meanwhile) -> Routing:
+            tokens = out.shape[0]
             routing = Routing(
                 ops.buffer("routed_experts", tokens, self.top_k, "int32"),
                 ops.buffer("routed_weights", tokens, self.top_k),
             )
-            normed = norm(hidden)
-            route(normed, routing)
-            ops.mix_experts(
-                normed,
-                bank,
-                routing,
-                self.routed_scale,
-                hidden,
-                meanwhile=partial(add_shared, normed, hidden) if add_shared else None,
-                deferral=self.deferral,
-            )
+            route(routed_by, routing)
+            scale, deferral = self.routed_scale, self.deferral
+            ops.mix_experts(x, bank, routing, scale, out, meanwhile=meanwhile, deferral=deferral)
             return routing
 
-        return apply
+        return add

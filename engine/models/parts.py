@@ -13,7 +13,7 @@ from engine.errors import EngineError
 from engine.kernels.ops import ExpertWeights, Gating
 from engine.layers.attention import Attention
 from engine.layers.base import Linear, Norm
-from engine.layers.decoder import Block, Decoder, Head
+from engine.layers.decoder import Block, Decoder, Head, Rotary
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
 from engine.models.rotary import read_rotary, rotated_part
 from engine.models.tensors import Tensors
@@ -22,7 +22,7 @@ _LAYER_COUNT = ("num_hidden_layers", "block_count")
 EXPERT_COUNT = ("n_routed_experts", "num_local_experts", "num_experts", "expert_count")
 _MLP_WIDTH = ("intermediate_size", "feed_forward_length")
 EXPERT_WIDTH = ("moe_intermediate_size", "expert_feed_forward_length", *_MLP_WIDTH)
-_TOP_K = ("num_experts_per_tok", "expert_used_count")
+_TOP_K = ("num_experts_per_tok", "top_k_experts", "expert_used_count")
 _KV_HEADS = ("num_key_value_heads", "attention.head_count_kv")
 _DRAFT_LAYERS = ("nextn_predict_layers", "num_nextn_predict_layers", "num_mtp_layers")
 _WINDOW = ("sliding_window", "attention.sliding_window")
@@ -57,6 +57,7 @@ class Parts:
     unbiased: tuple[str, ...] = ()  # the roles to which `attention_bias` does not apply
     # If not 0, layers attend within a window, but for each last one of so many.
     window_period = 0
+    activations: tuple[str, ...] = ("silu", "swish")
 
     def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, object]) -> None:
         """`defaults` are what transformers assumes where the family's config.json is silent."""
@@ -70,7 +71,7 @@ class Parts:
         self.hidden = config.integer(("hidden_size", "embedding_length"))
         self._eps = config.number(("rms_norm_eps", "attention.layer_norm_rms_epsilon"))
         self.heads = config.integer(("num_attention_heads", "attention.head_count"))
-        config.require(("hidden_act", "hidden_activation"), "silu", "swish")
+        config.require(("hidden_activation", "hidden_act"), *self.activations)
         config.require(("is_causal", "attention.causal"), True)
         config.require("mlp_bias", False)
         # Layers past the last draft further tokens, and take no part in predicting the next.
@@ -125,14 +126,16 @@ class Parts:
         scale: float | None = None,
         residual: float = 1.0,
         inputs: Sequence[Linear] = (),
+        head_size: int = 0,
     ) -> Attention:
-        size = self.head_size
-        query, key, value = inputs or self._attention_inputs(layer)
+        """If `inputs` lacks the values' matrix, the keys serve as values."""
+        size = head_size or self.head_size
+        query, key, *value = inputs or self._attention_inputs(layer)
         return Attention(
             norm=self.norm("attn_norm", layer, self.hidden),
             query=query,
             key=key,
-            value=value,
+            value=value[0] if value else None,
             output=self._linear("attn_output", layer, self.hidden, self.heads * size),
             head_size=size,
             scale=size**-0.5 if scale is None else scale,
@@ -200,7 +203,7 @@ class Parts:
             output = tensors.as_head(embedding)
         else:
             output = tensors.take("output.weight", None, embedding.shape)
-        rotary, positions = read_rotary(config, tensors, self.rotated_size, self.rotates_in_part)
+        rotary, positions = self.rotary()
         decoder = Decoder(
             embedding=embedding,
             rotary=rotary,
@@ -211,6 +214,10 @@ class Parts:
         )
         tensors.check_all_used()
         return decoder
+
+    def rotary(self) -> tuple[Rotary, int]:
+        """With the number of positions that it is meant for."""
+        return read_rotary(self.config, self.tensors, self.rotated_size, self.rotates_in_part)
 
     def _window(self) -> int:
         """Up to a sliding window's length, full attention gives the same result. 0 if none."""
@@ -241,6 +248,10 @@ class Parts:
 
     def norm(self, role: str, layer: int | None, size: int) -> Norm:
         # Some families' GGUF files have it under transformers' name.
-        if role == "ffn_norm" and self.tensors.has("post_attention_norm.weight", layer):
-            role = "post_attention_norm"
+        if role == "ffn_norm" and self.is_gguf and not self.tensors.has("ffn_norm.weight", layer):
+            role = (
+                "post_attention_norm"
+                if self.tensors.has("post_attention_norm.weight", layer)
+                else role
+            )
         return Norm(self.tensors.take(f"{role}.weight", layer, (size,)), self._eps)

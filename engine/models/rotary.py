@@ -17,21 +17,21 @@ _ORIGINAL = ("original_max_position_embeddings", "rope.scaling.original_context_
 
 
 def read_rotary(
-    config: Fields, tensors: Tensors, head_size: int, partial: bool = False
+    config: Fields, tensors: Tensors | None, head_size: int, partial: bool = False
 ) -> tuple[Rotary, int]:
     """Return the rotation, and how many positions it is meant for.
 
-    If `partial`, the size is that of a head's rotated part.
+    If `partial`, the size is that of a head's rotated part. `tensors` may hold divisors.
     """
     positions = config.integer(("max_position_embeddings", "context_length"))
     rope = _settings(config)
-    if not partial:
+    if not partial and rope.get(_TYPE) != "proportional":
         rope.require("partial_rotary_factor", 1.0)
     rope.require("rope.dimension_count", head_size)
     if "full_attention" in rope:
         raise rope.error("full_attention", "(rotation by kind of layer) is not supported")
     # Dynamic scaling changes nothing up to max_position_embeddings.
-    rope.require(_TYPE, "default", "none", "dynamic", "linear", "llama3", "yarn")
+    rope.require(_TYPE, "default", "none", "dynamic", "linear", "llama3", "yarn", "proportional")
 
     base = rope.number(_BASE) if "rope_theta" in rope.values else rope.number(_BASE, 10000.0)
     if base <= 1:
@@ -42,6 +42,9 @@ def read_rotary(
     kind = rope.text(_TYPE, "linear" if rope.get(_FACTOR) else "default")
     if kind == "linear":
         frequencies /= rope.number(_FACTOR)
+    elif kind == "proportional":  # the slowest pairs stand still
+        frequencies[int(rope.number("partial_rotary_factor", 1.0) * head_size // 2) :] = 0
+        frequencies /= rope.number(_FACTOR, 1.0)
     elif kind == "llama3":
         frequencies = _blend(frequencies, rope.number(_FACTOR), _llama3_shares(rope, frequencies))
     elif kind == "yarn":
@@ -51,7 +54,8 @@ def read_rotary(
         magnitude *= _yarn_magnitude(rope, factor)
         if _ORIGINAL in rope:
             positions = max(positions, int(original * factor))
-    if tensors.has("rope_freqs.weight"):  # how GGUF holds Llama 3's scaling
+    # How GGUF holds Llama 3's scaling, and the proportional one.
+    if tensors and tensors.has("rope_freqs.weight"):
         frequencies /= _read_divisors(tensors.take("rope_freqs.weight", None, (head_size // 2,)))
     return Rotary(tuple(frequencies.tolist()), magnitude), positions
 

@@ -30,6 +30,12 @@ SAVED_AS = {
     "ssm_norm": ("linear_attn.norm",),
     "ssm_out": ("linear_attn.out_proj",),
     "ffn_norm": ("post_attention_layernorm",),
+    "post_attention_norm": ("post_attention_layernorm",),
+    **{
+        f"{side}_ffw_norm{number}": (f"{side}_feedforward_layernorm{number}",)
+        for side in ("pre", "post")
+        for number in ("", "_1", "_2")
+    },
     "ffn_gate": ("mlp.gate_proj",),
     "ffn_up": ("mlp.up_proj",),
     "ffn_down": ("mlp.down_proj",),
@@ -44,6 +50,7 @@ SAVED_AS = {
         "block_sparse_moe.router",
         "block_sparse_moe.router.layer",
         "mlp.router",
+        "router.proj",
     ),
     "ffn_gate.{e}": ("mlp.experts.{e}.gate_proj", "block_sparse_moe.experts.{e}.w1"),
     "ffn_up.{e}": ("mlp.experts.{e}.up_proj", "block_sparse_moe.experts.{e}.w3"),
@@ -52,16 +59,21 @@ SAVED_AS = {
         "mlp.experts.gate_up_proj",
         "block_sparse_moe.experts.gate_up_proj",
         "block_sparse_moe.input_linear",
+        "experts.gate_up_proj",
     ),
     "ffn_down_exps": (
         "mlp.experts.down_proj",
         "block_sparse_moe.experts.down_proj",
         "block_sparse_moe.output_linear",
+        "experts.down_proj",
     ),
 }
 # Whole roles, whose tensors are not called by a stem and `.weight` or `.bias`.
 SAVED_WHOLE = {
     "attn_sinks.weight": "self_attn.sinks",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "layer_output_scale.weight": "layer_scalar",
     **{
         f"ffn_{name}_exps.{kind}": f"mlp.experts.{name}_proj{ending}"
         for name in ("gate_up", "down")

@@ -36,7 +36,10 @@ class Rotations:
         pages = self._turns(np.arange(known, stop, PAGE_TOKENS))
         for start, page in zip(range(known, stop, PAGE_TOKENS), pages, strict=True):
             turns, rows = page * self._within_page, self._rows[start : start + PAGE_TOKENS]
-            rows[:, :pairs], rows[:, pairs:] = turns.real, turns.imag
+            for table in self._rotary.tables:
+                own = turns[:, table.start // 2 : table.stop // 2]
+                middle = table.start + len(table) // 2
+                rows[:, table.start : middle], rows[:, middle : table.stop] = own.real, own.imag
         self._known = stop
 
     def _turns(self, positions: np.ndarray) -> np.ndarray:
