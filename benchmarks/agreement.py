@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks import peer_context as peer
 from benchmarks.peer_cases import Case
 from engine.checkpoint import open_checkpoint
-from engine.layers.decoder import Decoder, Rotary
+from engine.layers.decoder import Decoder
 from engine.models import build_decoder
 from engine.placement.plan import GpuPlan, Plan, ThreadPlan
 from engine.runtime.runner import ModelRunner
@@ -68,7 +68,7 @@ def main() -> None:
     ours = windlass(decoder, args.threads, args.gpu_experts)
     theirs = llama_cpp(args.gguf, args.threads)
     difference = report("Windlass", ours, theirs)
-    still = Rotary((0.0,) * len(decoder.rotary.frequencies))
+    still = replace(decoder.rotary, frequencies=(0.0,) * len(decoder.rotary.frequencies))
     control = report(
         "Control", windlass(replace(decoder, rotary=still), args.threads, None), theirs
     )
