@@ -29,12 +29,20 @@ def slow_draft(tokens, most):
 @given(st.lists(TOKENS, min_size=1, max_size=30), st.integers(1, 30), st.integers(1, 4))
 def test_a_draft_follows_the_latest_of_the_longest_matches(tokens, first, stride):
     found = Lookup(tokens[:first])
+    found._resume = lambda *_: None
     for stop in range(first, len(tokens) + 1, stride):
         found.follow(tokens[:stop])
         draft, chances = found.draft(7), found.chances(7)
         assert draft == slow_draft(tokens[:stop], 7)
         assert len(chances) == len(draft)
         assert [1, *chances, 0] == sorted([1, *chances, 0], reverse=True)
+
+
+def test_a_quotation_is_taken_up_again_after_an_edit():
+    prompt = [1, 2, 3, 4, 5, 6, 7, 8, 9, 6, 30, 31]
+    found = Lookup(prompt)
+    found.follow([*prompt, 1, 2, 3, 4, 50, 51, 6])
+    assert found.draft(3) == [7, 8, 9]
 
 
 def test_a_draft_stops_before_an_image():
