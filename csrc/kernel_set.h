@@ -27,9 +27,20 @@ struct Matrix {
   int columns;
   size_t row_bytes;
   bool may_round = false;  // whether it and its inputs may be rounded to bfloat16
+  // If several rows are stored and multiplied together, `data` stays at the start of them all, and
+  // `lead` counts those that come before this matrix's.
+  int band_rows = 1;
+  int lead = 0;
 
   Matrix slice(int first_row, int count) const {
-    return {format, data + first_row * row_bytes, codebook, count, columns, row_bytes, may_round};
+    Matrix part = *this;
+    part.rows = count;
+    if (band_rows > 1) {
+      part.lead += first_row;
+    } else {
+      part.data += first_row * row_bytes;
+    }
+    return part;
   }
 };
 

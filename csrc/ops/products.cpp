@@ -147,15 +147,19 @@ Pieces::Pieces(Processor& cpu, std::span<const TokenBlock> blocks, std::span<con
     team_starts_.push_back(tasks);
     for (int index = 0; index < std::ssize(passes); ++index) {
       const Pass& pass = passes[index];
+      const int band = pass.matrix->band_rows;
       const auto edge = [&](int of_team) {
         const int row = static_cast<int>(int64_t{pass.matrix->rows} * of_team / teams);
-        return std::clamp(round_up(row, kMaxTileRows), pass.first_row, pass.first_row + pass.rows);
+        return std::clamp(round_up(row, std::max(kMaxTileRows, band)), pass.first_row,
+                          pass.first_row + pass.rows);
       };
       const int first = edge(team), end = edge(team + 1);
       if (first == end) continue;
       const int step = rows_per_piece(cpu, *pass.matrix, blocks[pass.block], all_rows);
-      runs_.push_back({tasks, index, first, end, step});
-      tasks += divide_up(end - first, step);
+      // Two pieces that shared a band would each compute all of it.
+      const int origin = first - (pass.matrix->lead + first) % band;
+      runs_.push_back({tasks, index, origin, first, end, std::max(step / band, 1) * band});
+      tasks += divide_up(end - origin, runs_.back().step);
     }
   }
   team_starts_.push_back(tasks);
@@ -164,8 +168,8 @@ Pieces::Pieces(Processor& cpu, std::span<const TokenBlock> blocks, std::span<con
 Piece Pieces::operator[](Claim claim) const {
   const Run& run = std::ranges::upper_bound(runs_, claim.task, {}, &Run::first_task)[-1];
   const auto row_of = [&](int task) {
-    const int64_t row = run.first_row + int64_t{task - run.first_task} * run.step;
-    return static_cast<int>(std::min<int64_t>(row, run.end_row));
+    const int64_t row = run.origin + int64_t{task - run.first_task} * run.step;
+    return static_cast<int>(std::clamp<int64_t>(row, run.first_row, run.end_row));
   };
   const int first = row_of(claim.task), end = row_of(claim.task + 1);
   return {run.pass,    passes_[run.pass].block,     first,
@@ -176,7 +180,7 @@ Bytes Pieces::reads(Claim claim) const {
   const Piece piece = (*this)[claim];
   const Matrix rows =
       passes_[piece.pass].matrix->slice(piece.first_row, piece.rows + piece.rows_ahead);
-  return {rows.data, rows.rows * rows.row_bytes};
+  return {rows.data + rows.lead * rows.row_bytes, rows.rows * rows.row_bytes};
 }
 
 Output multiply_alone(const Processor& cpu, const Matrix& matrix, Input x, void* packed,

@@ -93,6 +93,7 @@ class Pieces {
  private:
   struct Run {
     int first_task, pass;
+    int origin;  // of its steps
     int first_row, end_row, step;
   };
   std::span<const Pass> passes_;
