@@ -15,6 +15,7 @@ add_library(windlass_kernels STATIC
   ops/processor.cpp
   ops/products.cpp
   ops/recurrent.cpp
+  ops/residuals.cpp
   ops/routing.cpp
   ops/rows.cpp
   ops/selection.cpp)

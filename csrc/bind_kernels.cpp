@@ -259,17 +259,21 @@ void bind_program(nb::module_& module) {
       .def(
           "delta_rule",
           [](Program& program, InArray projected, std::array<int, 3> sizes, bool tiled,
-             std::array<Array<const float, 1>, 4> vectors, float eps, OutArray states,
-             Array<const int32_t, 2> passes, OutArray mixed, OutArray out) {
+             std::array<Array<const float, 1>, 4> vectors, float eps, bool sigmoid_gates,
+             float least_decay, std::optional<InArray> gates, std::optional<InArray> times,
+             OutArray states, Array<const int32_t, 2> passes, OutArray mixed, OutArray out) {
             program.ops.emplace_back([=](Processor& cpu) {
               const auto& [taps, rates, bias, norm] = vectors;
-              const DeltaHeads heads{sizes[0],    sizes[1],   sizes[2],   tiled, span(taps),
-                                     span(rates), span(bias), span(norm), eps};
-              delta_rule(cpu, rows(projected), heads, rows(states), rows(passes), rows(mixed),
-                         rows(out));
+              const DeltaHeads heads{sizes[0],   sizes[1],      sizes[2],   tiled,
+                                     span(taps), span(rates),   span(bias), span(norm),
+                                     eps,        sigmoid_gates, least_decay};
+              const DeltaInputs inputs =
+                  delta_inputs(rows(projected), rows(gates), rows(times), heads);
+              delta_rule(cpu, inputs, heads, rows(states), rows(passes), rows(mixed), rows(out));
             });
           },
-          "projected"_array, "sizes"_a, "tiled"_a, "vectors"_array, "eps"_a, "states"_array,
+          "projected"_array, "sizes"_a, "tiled"_a, "vectors"_array, "eps"_a, "sigmoid_gates"_a,
+          "least_decay"_a, "gates"_array.none(), "times"_array.none(), "states"_array,
           "passes"_array, "mixed"_array, "out"_array)
       .def(
           "norm_parts",

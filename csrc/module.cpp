@@ -7,6 +7,7 @@ NB_MODULE(windlass_native, module) {
   bind_platform(module);
   bind_kernels(module);
   bind_paging(module);
+  bind_residuals(module);
   bind_staging(module);
   bind_convert(module);
 }

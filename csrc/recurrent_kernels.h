@@ -17,7 +17,8 @@ struct Scan {
   size_t stride;
   int tokens, size;
   const float* before;
-  float* after;  // may be `before`
+  float* after;    // may be `before`
+  bool by_column;  // whether `retained` has a value for each key column
 };
 
 // Sizes are multiples of 16.
@@ -26,6 +27,9 @@ struct RecurrentKernels {
   void (*convolve)(const float* const* inputs, const float* weights, int taps, size_t stride,
                    int size, bool unit, float* out);
   void (*scan)(const Scan&);
+  // out = exp(least * sigmoid(-rate * (times + bias)))
+  void (*fade)(const float* times, const float* bias, float rate, float least, int size,
+               float* out);
   // x *= sigmoid(gates), where `gates` is one value if `shared`
   void (*sigmoid_gate)(const float* gates, bool shared, int size, float* x);
 };

@@ -18,17 +18,18 @@ const RecurrentKernels& kernels_of(const Processor& cpu) {
 // A slot holds the convolution's last inputs, oldest first, and then every head's strips.
 struct DeltaStep {
   Processor& cpu;
-  Input projected;
+  const DeltaInputs& in;
   const DeltaHeads& heads;
   Output states, mixed, out;
   const RecurrentKernels& kernels = kernels_of(cpu);
   const int size = heads.size, parts = 2 * heads.keys + heads.values, channels = parts * size;
   const int taps = static_cast<int>(heads.convolution.size()) / channels;
   const int history = (taps - 1) * channels, strips = size / kStripColumns;
+  const int decays = heads.least_decay ? size : 1;  // of a head
 
   // A row before the pass's first comes from its state.
   const float* input(const StatePass& pass, int row, int column) const {
-    if (row >= pass.first) return projected[row] + column;
+    if (row >= pass.first) return in.convolved[row] + column;
     if (pass.source < 0) return kZeros;
     return states[pass.source] + (row - pass.first + taps - 1) * channels + column;
   }
@@ -49,12 +50,15 @@ struct DeltaStep {
   }
 
   void find_rates(int token, int head) const {
-    const float* logits = projected[token] + channels + out.width + head;
-    float* rates = mixed[token] + channels + head;
-    const float time = logits[heads.values] + heads.decay_bias[head];
+    mixed[token][channels + head] = 1 / (1 + std::exp(-in.writes[token][head]));
+    float* retained = mixed[token] + channels + heads.values + head * decays;
+    if (heads.least_decay) {
+      return kernels.fade(in.times[token] + head * size, &heads.decay_bias[head * size],
+                          heads.decay_rates[head], heads.least_decay, size, retained);
+    }
+    const float time = in.times[token][head] + heads.decay_bias[head];
     const float decay = heads.decay_rates[head] * (time > 20 ? time : std::log1p(std::exp(time)));
-    rates[0] = 1 / (1 + std::exp(-logits[0]));
-    rates[heads.values] = decay < -40 ? 0 : std::exp(decay);  // subnormal numbers are slow
+    *retained = decay < -40 ? 0 : std::exp(decay);  // subnormal numbers are slow
   }
 
   void scan(const StatePass& pass, int head, int strip) const {
@@ -64,9 +68,9 @@ struct DeltaStep {
     const auto run = [&](int first, int stop, int slot) {
       float *row = mixed[first], *after = states[slot] + place;
       kernels.scan({row + key * size, row + (heads.keys + key) * size,
-                    row + channels + heads.values + head, row + channels + head,
+                    row + channels + heads.values + head * decays, row + channels + head,
                     row + (2 * heads.keys + head) * size + strip * kStripColumns,
-                    size_t(mixed.stride), stop - first, size, before, after});
+                    size_t(mixed.stride), stop - first, size, before, after, decays > 1});
       before = after;
     };
     if (pass.cut > pass.first) run(pass.first, pass.cut, pass.spare);
@@ -76,9 +80,11 @@ struct DeltaStep {
   void finish(int token, int head) const {
     float* read = mixed[token] + (2 * heads.keys + head) * size;
     // A larger epsilon stands for the queries' scale of 1 / sqrt(size).
-    cpu.kernels.rms_norm(read, heads.norm.data(), heads.eps * size, size, read);
-    cpu.kernels.swiglu(projected[token] + channels + head * size, read, size,
-                       out[token] + head * size);
+    float *gated = out[token] + head * size, *normed = heads.sigmoid_gates ? gated : read;
+    cpu.kernels.rms_norm(read, heads.norm.data(), heads.eps * size, size, normed);
+    const float* gates = in.gates[token] + head * size;
+    if (heads.sigmoid_gates) return kernels.sigmoid_gate(gates, false, size, gated);
+    cpu.kernels.swiglu(gates, read, size, gated);
   }
 };
 
@@ -104,19 +110,31 @@ std::vector<StatePass> read_passes(Rows<const int32_t> table, int tokens, int sl
   return passes;
 }
 
-void delta_rule(Processor& cpu, Input projected, const DeltaHeads& heads, Output states,
+DeltaInputs delta_inputs(Input projected, Input gates, Input times, const DeltaHeads& heads) {
+  int used = 0;
+  const auto next = [&](int width) {
+    require(width >= 0 && (used += width) <= projected.width, "the delta rule lacks some inputs");
+    return projected.columns(used - width, width);
+  };
+  return {next((2 * heads.keys + heads.values) * heads.size),
+          gates.data ? gates : next(heads.values * heads.size), next(heads.values),
+          times.data ? times : next(heads.values)};
+}
+
+void delta_rule(Processor& cpu, const DeltaInputs& in, const DeltaHeads& heads, Output states,
                 Rows<const int32_t> table, Output mixed, Output out) {
   require(heads.keys > 0 && heads.values > 0 && heads.values % heads.keys == 0 && heads.size > 0 &&
               heads.size % kStripColumns == 0 && heads.size <= kMostSize,
           "heads must come in equal groups, with a size that is a multiple of 32 up to 128");
-  const DeltaStep step{cpu, projected, heads, states, mixed, out};
-  const int tokens = projected.count;
+  const DeltaStep step{cpu, in, heads, states, mixed, out};
+  const int tokens = out.count, times = heads.values * step.decays;
   require(step.taps >= 1 && step.taps <= kMostTaps && out.is(tokens, heads.values * heads.size) &&
-              mixed.is(tokens, step.channels + 2 * heads.values) &&
-              projected.width == mixed.width + out.width &&
+              mixed.is(tokens, step.channels + heads.values + times) &&
+              in.convolved.is(tokens, step.channels) && in.gates.is(tokens, out.width) &&
+              in.writes.is(tokens, heads.values) && in.times.is(tokens, times) &&
               states.width == step.history + out.width * heads.size &&
               std::ssize(heads.decay_rates) == heads.values &&
-              std::ssize(heads.decay_bias) == heads.values && std::ssize(heads.norm) == heads.size,
+              std::ssize(heads.decay_bias) == times && std::ssize(heads.norm) == heads.size,
           "the delta rule's buffers must match its heads");
   const std::vector<StatePass> passes = read_passes(table, tokens, states.count);
 

@@ -12,6 +12,7 @@ import psutil
 
 from engine.errors import EngineError
 from engine.formats import Format, codebook
+from engine.kernels.cpu_residuals import CpuResiduals
 from engine.kernels.exchange import Exchange
 from engine.kernels.mapped_files import MappedFiles
 from engine.kernels.ops import (
@@ -31,6 +32,7 @@ from engine.kernels.ops import (
     Pooling,
     Routing,
 )
+from engine.kernels.residual_ops import ResidualOps
 from engine.native import native
 from engine.weights import StoredTensor
 
@@ -96,6 +98,9 @@ class CpuOps:
         self._room_to_prefetch = psutil.virtual_memory().available
         self._buffers: dict[tuple[str, int, str], np.ndarray] = {}
         self._program = native.Program(self.processor)
+        self.residuals: ResidualOps = CpuResiduals(
+            self.processor, lambda: self._program, self.buffer
+        )
 
     # Loading
 
@@ -368,16 +373,23 @@ class CpuOps:
         states: np.ndarray,
         batch: Batch,
         out: np.ndarray,
+        apart: Sequence[np.ndarray] = (),
     ) -> None:
+        gates, times = apart or (None, None)
+        convolved = (2 * heads.keys + heads.values) * heads.size
         self._program.delta_rule(
             projected,
             (heads.keys, heads.values, heads.size),
             heads.tiled,
             (heads.convolution, heads.decay_rates, heads.decay_bias, heads.norm),
             heads.eps,
+            heads.sigmoid_gates,
+            heads.least_decay,
+            gates,
+            times,
             states,
             batch.passes,
-            self.buffer("mixed", len(out), projected.shape[1] - out.shape[1]),
+            self.buffer("mixed", len(out), convolved + heads.values + len(heads.decay_bias)),
             out,
         )
 

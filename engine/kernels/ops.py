@@ -14,11 +14,14 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from engine.kernels.residual_ops import ResidualOps
 from engine.weights import StoredTensor
 
 PAGE_TOKENS = 64
 # Steps of at most this many tokens may be recorded.
 SMALL_STEP = 8
+# Of DeltaHeads.
+LEAST_DECAY = -5.0
 
 # An array in the processor's memory, which supports `shape`, `reshape` and slicing.
 Buffer: TypeAlias = Any
@@ -173,9 +176,13 @@ class DeltaHeads:
     tiled: bool
     convolution: Buffer  # float32 [taps * channels], the oldest tap first; at most 8 taps
     decay_rates: Buffer  # float32 [values], below 0
-    decay_bias: Buffer  # float32 [values]
+    decay_bias: Buffer  # float32, for each time
     norm: Buffer  # float32 [size] weights of an RMS norm
     eps: float
+    sigmoid_gates: bool = False  # in place of their SiLU
+    # From LEAST_DECAY up to 0. Below 0, a head has a time for each key column, and that column of S
+    # decays by exp(least_decay * sigmoid(-rate * (time + bias))).
+    least_decay: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -326,6 +333,8 @@ NOT_FINITE = -1
 class Ops(Protocol):
     """Matrices are [outputs, inputs], with inputs a multiple of 32. Buffers are contiguous."""
 
+    residuals: ResidualOps
+
     # Loading
 
     def vector(self, *stored: StoredTensor) -> Buffer:
@@ -445,9 +454,18 @@ class Ops(Protocol):
         """
 
     def delta_rule(
-        self, projected: Buffer, heads: DeltaHeads, states: Buffer, batch: Batch, out: Operand
+        self,
+        projected: Buffer,
+        heads: DeltaHeads,
+        states: Buffer,
+        batch: Batch,
+        out: Operand,
+        apart: Sequence[Buffer] = (),
     ) -> None:
-        """`states` is float32 [slots, (taps - 1) * channels + values * size * size]."""
+        """`states` is float32 [slots, (taps - 1) * channels + values * size * size].
+
+        With a decay by column, gates and times come `apart`, and a row may end in anything.
+        """
 
     def sigmoid_gate(self, gates: Buffer, x: Operand) -> None:
         """x *= sigmoid(gates), which is as wide as `x` or has one column."""

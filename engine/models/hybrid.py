@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from engine.checkpoint.fields import Fields
 from engine.layers.attention import Attention
 from engine.layers.base import Linear, Norm
 from engine.layers.delta_net import DeltaNet
+from engine.layers.feed_forward import MixtureOfExperts
 from engine.models.parts import Parts
 from engine.weights import StoredTensor
 
@@ -13,7 +15,26 @@ _VALUE_HEADS = ("linear_num_value_heads", "ssm.time_step_rank")
 _SIZE = ("linear_key_head_dim", "ssm.state_size")
 _TAPS = ("linear_conv_kernel_dim", "ssm.conv_kernel")
 _MOST_TAPS = 8
-_RECURRENT, _FULL = "linear_attention", "full_attention"
+_SHARED_WIDTH = ("shared_expert_intermediate_size", "expert_shared_feed_forward_length")
+_RECURRENT, _FULL, _INDEXED = "linear_attention", "full_attention", "indexed_attention"
+HEAD_SIZES = 32, 64, 128
+
+
+def is_recurrent(parts: Parts, layer: int) -> bool:
+    if parts.is_gguf:
+        return parts.tensors.has("ssm_a", layer)
+    kinds = parts.config.list_of(str, "layer_types", None)
+    if kinds is None:
+        return (layer + 1) % parts.config.integer("full_attention_interval", 4) > 0
+    if len(kinds) != len(parts.layers) or not set(kinds) <= {_RECURRENT, _FULL, _INDEXED}:
+        raise parts.config.error("layer_types", f"should give each layer {_RECURRENT} or {_FULL}")
+    return kinds[layer] == _RECURRENT
+
+
+def convolution_taps(config: Fields, keys: tuple[str, ...], least: int = 1) -> int:
+    if (taps := config.integer(keys, least=least)) > _MOST_TAPS:
+        raise config.error(keys, f"is not supported; the most is {_MOST_TAPS}")
+    return taps
 
 
 class HybridParts(Parts):
@@ -24,17 +45,13 @@ class HybridParts(Parts):
         norm = super().norm(role, layer, size)
         return norm if self.is_gguf else replace(norm, weight=norm.weight.mapped("1 + x"))
 
-    def is_recurrent(self, layer: int) -> bool:
-        if self.is_gguf:
-            return self.tensors.has("ssm_a", layer)
-        kinds = self.config.list_of(str, "layer_types", None)
-        if kinds is None:
-            return (layer + 1) % self.config.integer("full_attention_interval", 4) > 0
-        if len(kinds) != len(self.layers) or not set(kinds) <= {_RECURRENT, _FULL}:
-            raise self.config.error(
-                "layer_types", f"should give each layer {_RECURRENT} or {_FULL}"
-            )
-        return kinds[layer] == _RECURRENT
+    def gated_mixture(self, layer: int) -> MixtureOfExperts:
+        """With a shared expert that has a gate of its own."""
+        normalise = self.config.flag(("norm_topk_prob", "expert_weights_norm"), True)
+        shared = self.mlp(layer, width=self.config.integer(_SHARED_WIDTH), suffix="_shexp")
+        gate = self.tensors.take_row("ffn_gate_inp_shexp.weight", layer, self.hidden)
+        routed = self.mixture(layer, normalise=normalise)
+        return replace(routed, shared=replace(shared, output_gate=gate))
 
     def gated_attention(self, layer: int) -> Attention:
         self.config.require("attn_output_gate", True)
@@ -49,14 +66,13 @@ class HybridParts(Parts):
 
     def delta_net(self, layer: int, *, tiled: bool) -> DeltaNet:
         config, take = self.config, self.tensors.take
-        keys, values, size, taps = map(config.integer, (_KEY_HEADS, _VALUE_HEADS, _SIZE, _TAPS))
-        config.require(_SIZE, 32, 64, 128)
+        keys, values, size = map(config.integer, (_KEY_HEADS, _VALUE_HEADS, _SIZE))
+        config.require(_SIZE, *HEAD_SIZES)
         config.require("linear_value_head_dim", size)
         config.require("ssm.inner_size", values * size)
         if values % keys:
             raise config.error(_KEY_HEADS, f"should divide the {values} value heads")
-        if taps > _MOST_TAPS:
-            raise config.error(_TAPS, f"is not supported; the most is {_MOST_TAPS}")
+        taps = convolution_taps(config, _TAPS)
         widths = keys * size, keys * size, values * size
         query, key, value, gate = self._projections(layer, keys, (*widths, values * size))
         shape = (sum(widths), taps) if self.is_gguf else (sum(widths), 1, taps)

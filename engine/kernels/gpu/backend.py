@@ -25,6 +25,7 @@ from engine.kernels.gpu.peers import Peers
 from engine.kernels.gpu.pooling import pool_keys
 from engine.kernels.gpu.recurrent import delta_rule
 from engine.kernels.gpu.rescaling import add_normed, norm_parts, sigmoid_gate, soft_cap
+from engine.kernels.gpu.residuals import GpuResiduals
 from engine.kernels.gpu.routers import fuse_norms
 from engine.kernels.gpu.routing import route
 from engine.kernels.gpu.selection import select_keys
@@ -50,6 +51,7 @@ from engine.kernels.ops import (
     Pooling,
     Routing,
 )
+from engine.kernels.residual_ops import ResidualOps
 from engine.weights import StoredTensor
 
 
@@ -86,6 +88,9 @@ class GpuOps:
             kit.arena,
         )
         self.mixtures = Mixtures(kit)
+        self.residuals: ResidualOps = GpuResiduals(
+            kit.workspace, cpu.residuals, lambda each: self._trace.add(each)
+        )
         self.spin_seconds = waits.SPIN_SECONDS
         # Measured when the first experts are left in RAM: seconds for a round trip.
         self.hand_offs: dict[str, float] = {}
@@ -275,8 +280,9 @@ class GpuOps:
         states: torch.Tensor,
         batch: Batch,
         out: Operand,
+        apart: Sequence[torch.Tensor] = (),
     ) -> None:
-        self._trace.add(*delta_rule(self._workspace, projected, heads, states, batch, out))
+        self._trace.add(*delta_rule(self._workspace, projected, heads, states, batch, out, apart))
 
     def sigmoid_gate(self, gates: torch.Tensor, x: Operand) -> None:
         self._trace.add(sigmoid_gate(gates, x))

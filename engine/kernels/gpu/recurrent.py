@@ -3,6 +3,7 @@
 A slot holds the convolution's last inputs, oldest first, then float32 [heads, value, key].
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,9 @@ _CHUNK = tl.constexpr(2**_LEVELS.value)
 # A program's share of a head's value columns.
 _STEP_STRIP, _CHUNK_STRIP = tl.constexpr(16), tl.constexpr(32)
 _ROW_TOKENS = 8
+# With a decay by column. Half a chunk's decay, squared, must be a float32.
+_COLUMN_LEVELS = tl.constexpr(4)
+_COLUMN_CHUNK = tl.constexpr(2**_COLUMN_LEVELS.value)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Shape:
     channels: int  # of [queries | keys | values]
     projected: int
     slot: int
+    sigmoid_gates: bool
+    least_decay: float
 
 
 @triton.jit
@@ -102,6 +108,20 @@ def _rates(
 
 
 @triton.jit
+def _column_rates(
+    projected: tl.tensor, decay: tl.tuple, token: tl.tensor, head: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """The same for a vector of tokens, with a decay for each of their key columns."""
+    columns = head * S.size + tl.arange(0, S.size)[None, :]
+    time = tl.load(decay[2] + token[:, None] * S.values * S.size + columns).to(tl.float32)
+    fading = S.least_decay * sigmoid(
+        -tl.load(decay[0] + head) * (time + tl.load(decay[1] + columns))
+    )
+    write = tl.load(projected + token * S.projected + S.channels + head)
+    return sigmoid(write.to(tl.float32)), fading
+
+
+@triton.jit
 def _strip(STRIP: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     """This program's head, its columns of queries and of values, and its places in a slot."""
     head = tl.program_id(0) // (S.size // STRIP)
@@ -130,7 +150,10 @@ def delta_step_kernel(
         while token < stop:
             row = mixed + token * S.channels
             query, key = tl.load(row + queries), tl.load(row + S.keys * S.size + queries)
-            written, fading = _rates(projected, decay, token, head, S)
+            if S.least_decay != 0:
+                written, fading = _column_rates(projected, decay, token + tl.arange(0, 1), head, S)
+            else:
+                written, fading = _rates(projected, decay, token, head, S)
             state *= tl.exp(fading)
             change = written * (tl.load(row + values) - tl.sum(state * key[None, :], 1))
             state += change[:, None] * key[None, :]
@@ -143,14 +166,14 @@ def delta_step_kernel(
 
 
 @triton.jit
-def _inverse(lower: tl.tensor) -> tl.tensor:
+def _inverse(lower: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
     """Of the identity plus a strictly lower triangle, from ever larger blocks on the diagonal.
 
     A power series would be shorter, but its terms grow huge where keys repeat.
     """
-    i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
+    i, j = tl.arange(0, lower.shape[0])[:, None], tl.arange(0, lower.shape[0])[None, :]
     inverse = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -lower, 0.0))
-    for level in tl.static_range(1, _LEVELS):
+    for level in tl.static_range(1, LEVELS):
         between = tl.where((i ^ j) >> level == 1, lower, 0.0).to(tl.float16)
         blocks = inverse.to(tl.float16)
         inverse -= tl.dot(tl.dot(blocks, between).to(tl.float16), blocks)
@@ -187,7 +210,7 @@ def delta_chunks_kernel(
         faded, whole = tl.cumsum(fading, 0), tl.sum(fading, 0)
         between = tl.exp(tl.minimum(faded[:, None] - faded[None, :], 0.0))
         overlaps = tl.dot(key, key.T) * between * written[:, None]
-        inverse = _inverse(tl.where(i[:, None] > i[None, :], overlaps, 0.0))
+        inverse = _inverse(tl.where(i[:, None] > i[None, :], overlaps, 0.0), _LEVELS)
         held, left = to_half(state), tl.exp(faded)[None, :]
         errors = (value - left * tl.dot(held, key.T)) * written[None, :]
         changes = tl.dot(to_half(errors), inverse.to(tl.float16).T)
@@ -203,9 +226,53 @@ def delta_chunks_kernel(
     tl.store(states + target.to(tl.int64) * S.slot + places, state)
 
 
+@triton.jit
+def column_chunks_kernel(
+    projected: tl.tensor,
+    decay: tl.tuple,
+    states: tl.tensor,
+    passes: tl.tensor,
+    mixed: tl.tensor,
+    reads: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """The same with a decay by column, which therefore goes into the products' operands."""
+    head, queries, values, places = _strip(_CHUNK_STRIP, S)
+    start, stop, source, target, cut, spare = read_pass(passes, tl.program_id(1))
+    state = tl.load(states + source.to(tl.int64) * S.slot + places, source >= 0, 0.0)
+    i = tl.arange(0, _COLUMN_CHUNK)
+    while start < stop:
+        end = tl.minimum(start + _COLUMN_CHUNK, tl.where(start < cut, cut, stop))
+        live, token = start + i < end, tl.minimum(start + i, end - 1).to(tl.int64)
+        written, fading = _column_rates(projected, decay, token, head, S)
+        written, fading = tl.where(live, written, 0.0), tl.where(live[:, None], fading, 0.0)
+        faded, whole = tl.cumsum(fading, 0), tl.sum(fading, 0)[None, :]
+        rows = mixed + token[:, None] * S.channels
+        query = tl.load(rows + queries[None, :]).to(tl.float32)
+        key = tl.load(rows + S.keys * S.size + queries[None, :]).to(tl.float32)
+        # The decay between two tokens, as two factors that are measured from the chunk's middle.
+        later, earlier = tl.exp(faded - whole / 2), (key * tl.exp(whole / 2 - faded)).T
+        overlaps = tl.dot(key * later, earlier) * written[:, None]
+        scores = tl.where(i[:, None] >= i[None, :], tl.dot(query * later, earlier), 0.0)
+        inverse = _inverse(tl.where(i[:, None] > i[None, :], overlaps, 0.0), _COLUMN_LEVELS)
+        held, left = to_half(state), tl.exp(faded)
+        errors = tl.load(rows.T + values[:, None]) - tl.dot(held, (key * left).to(tl.float16).T)
+        changes = to_half(tl.dot(to_half(errors * written[None, :]), inverse.to(tl.float16).T))
+        read = tl.dot(held, (query * left).to(tl.float16).T)
+        read += tl.dot(changes, scores.to(tl.float16).T)
+        at = (token[None, :] * S.values - 2 * S.keys) * S.size + values[:, None]
+        tl.store(reads + at, to_half(read), live[None, :])
+        lasting = (key * tl.exp(whole - faded)).to(tl.float16)
+        state = state * tl.exp(whole) + tl.dot(changes, lasting)
+        if end == cut:
+            tl.store(states + spare.to(tl.int64) * S.slot + places, state)
+        start = end
+    tl.store(states + target.to(tl.int64) * S.slot + places, state)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def gated_norm_kernel(
-    projected: tl.tensor,
+    gates: tl.tensor,
     reads: tl.tensor,
     weight: tl.tensor,
     out: Operand,
@@ -214,16 +281,23 @@ def gated_norm_kernel(
     S: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
+    """`gates` is all the projections, unless the gates come apart from them."""
     await_inputs()
     WIDTH: tl.constexpr = S.values * S.size
     rows, first = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1) * S.size
     token, across = tl.minimum(rows, tokens - 1).to(tl.int64)[:, None], tl.arange(0, S.size)
     x = tl.load(reads + token * WIDTH + first + across[None, :]).to(tl.float32)
-    gate = tl.load(projected + token * S.projected + S.channels + first + across[None, :])
+    if S.least_decay != 0:
+        gate = tl.load(gates + token * WIDTH + first + across[None, :])
+    else:
+        gate = tl.load(gates + token * S.projected + S.channels + first + across[None, :])
     gate = gate.to(tl.float32)
     # A larger epsilon stands for the queries' scale of 1 / sqrt(size).
     x /= tl.sqrt(tl.sum(x * x, 1) / S.size + eps * S.size)[:, None]
-    x *= tl.load(weight + across)[None, :] * gate * sigmoid(gate)
+    if S.sigmoid_gates:
+        x *= tl.load(weight + across)[None, :] * sigmoid(gate)
+    else:
+        x *= tl.load(weight + across)[None, :] * gate * sigmoid(gate)
     store_operand(out, x, rows, rows < tokens, first, WIDTH, WIDTH)
 
 
@@ -234,26 +308,29 @@ def delta_rule(
     states: torch.Tensor,
     batch: Batch,
     out: Operand,
+    apart: Sequence[torch.Tensor] = (),
 ) -> list[Launch]:
     (tokens, width), size = projected.shape, heads.size
     parts = 2 * heads.keys + heads.values
     channels = parts * size
     taps = len(heads.convolution) // channels
-    shape = Shape(
-        heads.keys, heads.values, size, taps, heads.tiled, channels, width, states.shape[1]
-    )
+    sizes = heads.keys, heads.values, size, taps, heads.tiled, channels, width, states.shape[1]
+    shape = Shape(*sizes, heads.sigmoid_gates, heads.least_decay)
+    gates, *times = apart or (projected,)
     mixed = workspace.buffer("mixed", tokens, channels, "narrow")
     reads = workspace.buffer("reads", tokens, heads.values * size, "narrow")
-    scanned = projected, (heads.decay_rates, heads.decay_bias), states, batch.passes, mixed, reads
+    decay = heads.decay_rates, heads.decay_bias, *times
+    scanned = projected, decay, states, batch.passes, mixed, reads
     if tokens <= SMALL_STEP:
         grid = reads.shape[1] // _STEP_STRIP.value, len(batch.passes)
         scan = launch(delta_step_kernel, grid, *scanned, S=shape, early=True)
     else:
         grid = reads.shape[1] // _CHUNK_STRIP.value, len(batch.spans)
-        scan = launch(delta_chunks_kernel, grid, *scanned, S=shape)
+        chunks = column_chunks_kernel if times else delta_chunks_kernel
+        scan = launch(chunks, grid, *scanned, S=shape)
     tiles = ceil_div(tokens, _ROW_TOKENS)
     convolved = projected, heads.convolution, states, batch.sequence, batch.passes, mixed, tokens
-    normed = projected, reads, heads.norm, out, float(heads.eps), tokens
+    normed = gates, reads, heads.norm, out, float(heads.eps), tokens
     return [
         launch(
             convolve_kernel, (tiles, parts), *convolved, S=shape, TOKENS=_ROW_TOKENS, early=True
