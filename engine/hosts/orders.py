@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.kernels.ops import pages_for
+from engine.layers.base import LOOK_BACK
 from engine.layers.decoder import Decoder
 from engine.placement.plan import Plan
 from engine.runtime.step import Span, StateSlots
 
 _NUMBER = np.dtype("<i4")
-_HEADER, _SPAN_HEADER = 4, 5
+_HEADER, _SPAN_HEADER = 4, 6
 
 
 class Kind(IntEnum):
@@ -34,7 +35,7 @@ class Order(NamedTuple):
     def encode(self) -> np.ndarray:
         numbers = [0, self.kind, self.kv_extent, self.page]
         for span in self.spans:
-            lists = span.tokens, span.pages, span.slots or ()
+            lists = span.tokens, span.pages, span.slots or (), span.before
             numbers += (span.start, span.outputs, *map(len, lists), *chain(*lists))
         numbers[0] = len(numbers)
         return np.array(numbers, _NUMBER)
@@ -48,12 +49,13 @@ class Order(NamedTuple):
         spans = []
         for start in numbers:
             outputs, *lengths = islice(numbers, _SPAN_HEADER - 1)
-            tokens, pages, slots = (list(islice(numbers, length)) for length in lengths)
-            spans.append(Span(tokens, start, pages, outputs, StateSlots(*slots) if slots else None))
+            tokens, pages, slots, before = (list(islice(numbers, length)) for length in lengths)
+            passed = StateSlots(*slots) if slots else None
+            spans.append(Span(tokens, start, pages, outputs, passed, before=before))
         return Order(Kind(kind), kv_extent, page, spans), message[end:]
 
 
 def one_token_bytes(decoder: Decoder, plan: Plan) -> int:
     """The largest message for a step of one token."""
     numbers = _HEADER + _SPAN_HEADER + 1 + pages_for(plan.context) + len(StateSlots._fields)
-    return _NUMBER.itemsize * numbers + 4 * decoder.hidden_size
+    return _NUMBER.itemsize * (numbers + LOOK_BACK) + 4 * decoder.residual_size

@@ -2,10 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from enum import Enum, auto
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
 
 from engine.kernels.ops import Batch, Buffer, ExpertShare, KvPages, Operand, Ops, Routing
 from engine.weights import StoredTensor
+
+# The most tokens before its own that a token's Lookup can depend on.
+LOOK_BACK = 7
 
 # Adds a layer's output to the hidden state, in place. Returns the routing that it chose, if any.
 Apply: TypeAlias = Callable[[Buffer, Batch], Routing | None]
@@ -18,6 +24,21 @@ class LoadedAttention(NamedTuple):
     states: Buffer | None = None
 
 
+class Lookup(NamedTuple):
+    """A row for each token, which the host finds before a step."""
+
+    name: str
+    width: int
+    dtype: str
+    length: int  # it depends on a token and on those before it, so many in all
+    # fill(ids, rows). The ids are int64 [tokens, length], newest first, and -1 before the start.
+    fill: Callable[[np.ndarray, np.ndarray], None]
+
+
+def _no_host(lookup: Lookup) -> Callable[[int], Buffer]:
+    raise ValueError(f"only a stage can look up {lookup.name}")
+
+
 @dataclass(frozen=True)
 class Allotment:
     """What the placement grants a block."""
@@ -27,6 +48,14 @@ class Allotment:
     # Ranks add up their hidden states after each layer, so only one of them keeps what came before.
     keeps_residual: bool = True
     state_slots: int = 0
+    sharded: bool = False  # whether other ranks run the rest of each layer
+    # Returns the op that brings a lookup's rows, for a step of so many tokens.
+    look_up: Callable[[Lookup], Callable[[int], Buffer]] = _no_host
+
+
+def normed_operand(ops: Ops, hidden: Buffer) -> Operand:
+    """Where a layer finds its input."""
+    return ops.operand("normed", *hidden.shape)
 
 
 @dataclass(frozen=True)
@@ -38,13 +67,42 @@ class Norm:
         weight = ops.vector(self.weight)
 
         def apply(hidden: Buffer) -> Operand:
-            normed = ops.operand("normed", *hidden.shape)
+            normed = normed_operand(ops, hidden)
             ops.rms_norm(hidden, weight, self.eps, normed)
             if not keeps_residual:
                 ops.clear(hidden)
             return normed
 
         return apply
+
+
+class AppliedNorm(Norm):
+    """A layer's norm, which its Connection has applied already."""
+
+    def load(self, ops: Ops, keeps_residual: bool = True) -> Callable[[Buffer], Operand]:
+        return lambda result: normed_operand(ops, result)
+
+
+class Source(Enum):
+    """Whose input a layer takes. Unlike cards round differently, but must all route alike."""
+
+    OWN = auto()
+    GIVEN = auto()  # its own, which the other ranks take too
+    TAKEN = auto()
+
+
+class Link(NamedTuple):
+    # From the residual, it fills `normed_operand` and returns zeros, to which the layer adds.
+    enter: Callable[[Buffer], Buffer]
+    leave: Callable[[Buffer, Buffer], None]  # takes that result into the residual
+
+
+class Connection(Protocol):
+    """Joins a layer to the residual, in place of a norm before it and a plain sum after it."""
+
+    def dense_tensors(self) -> tuple[StoredTensor, ...]: ...
+
+    def load(self, ops: Ops, norm: Norm, source: Source) -> Link: ...
 
 
 @dataclass(frozen=True)

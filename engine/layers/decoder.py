@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from engine.kernels.ops import Buffer, ExpertWeights, Ops
+from engine.kernels.ops import Buffer, ExpertWeights, Operand, Ops
 from engine.layers.attention import Attention
-from engine.layers.base import Norm
+from engine.layers.base import Connection, Norm, Source, normed_operand
 from engine.layers.delta_net import DeltaNet
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
 from engine.layers.latent_attention import LatentAttention
-from engine.layers.sharding import Share
+from engine.layers.ngrams import NgramEmbedding
+from engine.layers.sharding import NOTHING, Share
 from engine.layers.vision import Vision
 from engine.weights import StoredTensor
 
@@ -40,17 +41,30 @@ class Rotary:
 class Block:
     attention: Attention | LatentAttention | DeltaNet
     feed_forward: GatedMlp | MixtureOfExperts
+    connections: tuple[Connection, ...] = ()  # for each of the two, in all blocks or in none
+    ngrams: NgramEmbedding | None = None  # added to the residual first
 
     @property
     def experts(self) -> ExpertWeights | None:
         layer = self.feed_forward
         return layer.experts if isinstance(layer, MixtureOfExperts) else None
 
+    @property
+    def state_bytes(self) -> int:
+        return self.attention.state_bytes + (self.ngrams.state_bytes if self.ngrams else 0)
+
     def dense_tensors(self) -> tuple[StoredTensor, ...]:
-        return self.attention.dense_tensors() + self.feed_forward.dense_tensors()
+        layers = self.attention.dense_tensors() + self.feed_forward.dense_tensors()
+        return layers + self.residual_tensors()
+
+    def residual_tensors(self) -> tuple[StoredTensor, ...]:
+        """Every rank has all of these."""
+        parts = *self.connections, self.ngrams
+        return tuple(tensor for part in parts if part for tensor in part.dense_tensors())
 
     def shard(self, share: Share) -> "Block":
-        return Block(self.attention.shard(share), self.feed_forward.shard(share))
+        layers = self.attention.shard(share), self.feed_forward.shard(share)
+        return Block(*layers) if share == NOTHING else Block(*layers, self.connections, self.ngrams)
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,7 @@ class Head:
     weight: StoredTensor
     scale: float = 1.0
     first_token: int = 0  # the one that its first row scores
+    connection: Connection | None = None
     soft_cap: float = 0.0  # if not 0, logits are squeezed to lie within it
 
     def shard(self, share: Share) -> "Head":
@@ -66,10 +81,11 @@ class Head:
         return replace(self, weight=self.weight.rows(part.start, part.stop), first_token=part.start)
 
     def dense_tensors(self) -> tuple[StoredTensor, ...]:
-        return self.norm.weight, self.weight
+        connection = self.connection.dense_tensors() if self.connection else ()
+        return self.norm.weight, self.weight, *connection
 
     def load(self, ops: Ops) -> Callable[[Buffer, Buffer], None]:
-        norm = self.norm.load(ops)
+        norm = self._load_norm(ops)
         weights = [ops.matrix(self.weight)]
 
         def apply(hidden: Buffer, logits: Buffer) -> None:
@@ -78,6 +94,12 @@ class Head:
                 ops.soft_cap(logits, self.soft_cap)
 
         return apply
+
+    def _load_norm(self, ops: Ops) -> Callable[[Buffer], Operand]:
+        if self.connection is None:
+            return self.norm.load(ops)
+        enter = self.connection.load(ops, self.norm, Source.OWN).enter
+        return lambda residual: normed_operand(ops, enter(residual))
 
 
 @dataclass(frozen=True)
@@ -89,15 +111,21 @@ class Decoder:
     max_context: int
     embedding_scale: float = 1.0
     vision: Vision | None = None
+    streams: int = 1  # of the residual. Each starts as the embedding.
 
     @property
     def hidden_size(self) -> int:
         return self.embedding.shape[1]
 
     @property
+    def residual_size(self) -> int:
+        """Of the rows that pass from block to block."""
+        return self.streams * self.hidden_size
+
+    @property
     def state_bytes(self) -> int:
         """Of one sequence's recurrent state."""
-        return sum(block.attention.state_bytes for block in self.blocks)
+        return sum(block.state_bytes for block in self.blocks)
 
     @property
     def vocabulary_size(self) -> int:

@@ -98,8 +98,9 @@ def _worker_memory(part: Decoder, on_cpu: Sequence[Block], plan: Plan) -> int:
 
 def pinned_for_steps(part: Decoder, plan: Plan) -> int:
     """A GPU rank's inputs and results, and its rings for weights and KV on their way."""
-    floats = 2 * plan.step_tokens * part.hidden_size + plan.step_outputs * part.vocabulary_size
+    floats = 2 * plan.step_tokens * part.residual_size + plan.step_outputs * part.vocabulary_size
     floats += plan.step_tokens * part.hidden_size * (part.vision.levels if part.vision else 0)
+    floats += plan.step_tokens * sum(b.ngrams.embedded_size for b in part.blocks if b.ngrams)
     rings = STAGING_BYTES + (CPU_ROW_BYTES if plan.gpu and plan.gpu.caches else 0)
     return 4 * floats + part.state_bytes + rings
 
@@ -110,7 +111,7 @@ def shared_bytes(decoder: Decoder, team: Team, parts: Iterable[Decoder]) -> int:
         return 0
     plan = team.plans[0]
     # One copy of the hidden states, and for sums two slots a rank.
-    copies = 1 + (2 * team.ranks if team.shares else 0)
+    copies = decoder.streams + (2 * team.ranks if team.shares else 0)
     floats = copies * plan.step_tokens * decoder.hidden_size
     floats += plan.step_outputs * decoder.vocabulary_size
     pages = sum(_page_bytes(part.blocks) + part.state_bytes for part in parts)
@@ -144,7 +145,7 @@ def loaded_bytes(tensors: Iterable[StoredTensor]) -> int:
 
 def kv_bytes(blocks: Sequence[Block], plan: Plan) -> int:
     """With the slots of recurrent state."""
-    state = sum(block.attention.state_bytes for block in blocks)
+    state = sum(block.state_bytes for block in blocks)
     return plan.kv_pages * _page_bytes(blocks) + plan.state_slots * state
 
 

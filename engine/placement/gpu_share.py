@@ -75,7 +75,9 @@ def _lengthen_steps(layout: Layout, request: Request, pin_limit: int | None) -> 
         )
 
     plan, asked = layout.team.plans[0], request.step_tokens
-    exchanged = 4 * layout.decoder.hidden_size * (1 + 2 * len(layout.team.shares))
+    exchanged = (
+        4 * layout.decoder.hidden_size * (layout.decoder.streams + 2 * len(layout.team.shares))
+    )
     pinned = EXCHANGE_BYTES if pin_limit is None else min(EXCHANGE_BYTES, pin_limit // 4)
     longest = min(plan.context, asked or pinned // exchanged)
     lengths = [min(asked, plan.kv_pages * PAGE_TOKENS)] if asked else []

@@ -10,10 +10,12 @@ from engine.kernels.gpu import workspace
 from engine.kernels.gpu.workspace import ALIGNMENT, Array
 from engine.kernels.ops import SMALL_STEP
 from engine.layers.attention import Attention
+from engine.layers.connections import GatedStreams
 from engine.layers.decoder import Block, Decoder
 from engine.layers.delta_net import DeltaNet
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
 from engine.layers.latent_attention import LatentAttention
+from engine.layers.ngrams import NgramEmbedding
 from engine.placement.plan import Plan
 
 Layer = Attention | LatentAttention | DeltaNet | GatedMlp | MixtureOfExperts
@@ -44,31 +46,35 @@ def working_memory(
     routed = [layer for layer in layers if isinstance(layer, MixtureOfExperts)]
     normed = _Buffer("normed", hidden, _OPERAND)
     fetched = _Buffer("fetched", hidden * (summing - 1), (4, 0))
-    kinds = {(normed, fetched, *_buffers(layer, hidden)): layer for layer in layers}
+    joining = {buffer for block in blocks for buffer in _connection_buffers(block, part)}
+    kinds = {(normed, fetched, *joining, *_buffers(layer, hidden)): layer for layer in layers}
+    kinds |= {tuple(_ngram_buffers(b.ngrams)): b.feed_forward for b in blocks if b.ngrams}
     lasting = [
-        _Buffer("hidden", hidden, _FLOAT),
+        _Buffer("hidden", part.residual_size, _FLOAT),
+        _Buffer("embedded", hidden * (part.streams > 1), _FLOAT),
         _Buffer("rotation", 2 * len(part.rotary.frequencies), _FLOAT),
     ]
     if any(layer.deferral.choices for layer in routed):
         # It comes in the middle of a layer, and so keeps that layer's first buffers too.
-        lasting += [_Buffer("deferred", hidden, _FLOAT), normed, *_routing(routed[0])]
+        lasting += [_Buffer("deferred", hidden, _FLOAT), normed, *_routing(routed[0]), *joining]
 
-    def large(buffers: Iterable[_Buffer]) -> int:
-        return sum(math.ceil(tokens * each.width * each.size[0]) + ALIGNMENT for each in buffers)
+    def large(buffers: Iterable[_Buffer], rows: int = tokens) -> int:
+        return sum(math.ceil(rows * each.width * each.size[0]) + ALIGNMENT for each in buffers)
 
     peaks = (large(each) + _bytes(_scratch(layer, small=False)) for each, layer in kinds.items())
     # The rows that give logits, and their norm.
-    transient = large(lasting) + max(peaks) + 6 * plan.step_outputs * hidden + 2 * ALIGNMENT
+    head = [_Buffer("chosen", part.residual_size, _FLOAT), normed, *joining]
+    transient = large(lasting) + max(peaks) + large(head, plan.step_outputs)
     if caches and routed:
         slot = max(layer.experts.bytes_each for layer in routed) + ALIGNMENT
         transient += workspace.ring_bytes(tokens, hidden, slot, routed[0].experts.count)
         transient += workspace.SPARE_SLOTS * slot
 
-    buffers = {*lasting, _Buffer("chosen", hidden, _FLOAT)}.union(*kinds)
+    buffers = {*lasting, *head}.union(*kinds)
     small = sum(math.ceil(SMALL_STEP * each.width * each.size[1]) for each in buffers)
     small += _bytes({array for layer in kinds.values() for array in _scratch(layer, small=True)})
     logits = plan.step_outputs * part.vocabulary_size
-    tables = 3 * tokens + plan.step_sequences * plan.kv_pages
+    tables = (3 + part.streams * (part.streams > 1)) * tokens + plan.step_sequences * plan.kv_pages
     return WorkingMemory(small + 4 * (logits + tables) + _SMALL_ITEMS, transient)
 
 
@@ -83,8 +89,11 @@ def _buffers(layer: Layer, hidden: int) -> Iterator[_Buffer]:
     elif isinstance(layer, DeltaNet):
         attended = layer.heads * layer.head_size
         yield _Buffer("projected", layer.projected_size, _NARROW)
-        yield _Buffer("mixed", layer.projected_size - attended, _NARROW)
+        yield _Buffer("mixed", layer.projected_size - attended * (not layer.by_column), _NARROW)
         yield _Buffer("reads", attended, _NARROW)
+        if layer.by_column:
+            yield _Buffer("compressed", layer.by_column.wide[0].shape[1], _OPERAND)
+            yield from (_Buffer(name, attended, _NARROW) for name in ("gates", "times"))
         yield _Buffer("attended", attended, _OPERAND)
     elif isinstance(layer, LatentAttention):
         narrow = layer.bottleneck_size
@@ -104,6 +113,26 @@ def _buffers(layer: Layer, hidden: int) -> Iterator[_Buffer]:
         yield _Buffer("results", layer.top_k * hidden, (2, 0))
         if layer.shared:
             yield from _buffers(layer.shared, hidden)
+
+
+def _connection_buffers(block: Block, part: Decoder) -> Iterator[_Buffer]:
+    if block.connections:
+        yield _Buffer("result", part.hidden_size, _FLOAT)
+    if part.streams > 1:
+        yield _Buffer("streams.normed", part.residual_size, _OPERAND)
+        yield _Buffer("streams.shares", 2 * (part.streams + 1) ** 2, _FLOAT)  # and their logits
+    for each in block.connections:
+        if isinstance(each, GatedStreams):
+            yield _Buffer("streams.logits", each.up.shape[1], _NARROW)
+            yield _Buffer("streams.inner", each.up.shape[1], _OPERAND)
+            yield _Buffer("streams.gates", part.residual_size, _NARROW)
+
+
+def _ngram_buffers(layer: NgramEmbedding) -> Iterator[_Buffer]:
+    yield _Buffer("ngrams.rows", layer.embedded_size, _FLOAT)
+    yield _Buffer("ngrams.embedded", layer.embedded_size, _OPERAND)
+    yield _Buffer("ngrams.projected", layer.keys.shape[0] + layer.value.shape[0], _NARROW)
+    yield _Buffer("ngrams.mixed", layer.keys.shape[0], _NARROW)
 
 
 def _routing(layer: MixtureOfExperts) -> Iterator[_Buffer]:

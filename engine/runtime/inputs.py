@@ -10,6 +10,7 @@ from engine.layers.decoder import Decoder
 from engine.placement.plan import Plan
 from engine.runtime.image_inputs import image_rows
 from engine.runtime.images import positions
+from engine.runtime.lookups import Lookups
 from engine.runtime.rotations import Rotations
 from engine.runtime.state_passes import StatePasses
 from engine.runtime.step import Span
@@ -47,13 +48,17 @@ class StepShape:
 class StepInputs:
     """Filled in RAM before a step, and uploaded as part of it."""
 
-    def __init__(self, ops: Ops, decoder: Decoder, plan: Plan, hidden_rows: int = 0) -> None:
+    def __init__(
+        self, ops: Ops, decoder: Decoder, plan: Plan, hidden_shape: tuple[int, int] | None = None
+    ) -> None:
         self._ops = ops
         self._plan = plan
         self._rotations = Rotations(decoder.rotary, min(plan.step_tokens, plan.context))
         self._axes = decoder.vision.axes if decoder.vision else ()
         self._lags: list[int] = []  # of each sequence
-        shape = hidden_rows or plan.step_tokens, decoder.hidden_size
+        self.lookups = Lookups(ops, plan.step_tokens)
+        self._residual_size = decoder.residual_size
+        shape = hidden_shape or (plan.step_tokens, decoder.residual_size)
         self.hidden = ops.host_array(shape, "float32")
         rotated = 2 * len(decoder.rotary.frequencies)
         self._rotation = ops.host_array((plan.step_tokens, rotated), "float32")
@@ -76,6 +81,7 @@ class StepInputs:
             self._page_table[number, : len(span.pages)] = span.pages
             outputs += rows[len(rows) - span.outputs :]
         self._output_rows[: shape.outputs] = outputs
+        self.lookups.describe(spans)
         if self._passes:
             self._passes.describe(spans, shape.rows)
 
@@ -94,7 +100,7 @@ class StepInputs:
 
     def upload(self, shape: StepShape) -> tuple[Buffer, Batch]:
         ops, tokens = self._ops, shape.tokens
-        hidden = ops.buffer("hidden", tokens, self.hidden.shape[1])
+        hidden = ops.buffer("hidden", tokens, self._residual_size)
         rotation = ops.buffer("rotation", tokens, self._rotation.shape[1])
         # A recorded step serves any number of sequences, up to one a token.
         used = 3 * self._column + min(tokens, self._plan.step_sequences) * self._plan.kv_pages

@@ -11,6 +11,7 @@ import numpy as np
 
 from engine.kernels.exchange import Exchange
 from engine.kernels.ops import PAGE_TOKENS
+from engine.layers.base import LOOK_BACK
 from engine.layers.decoder import Decoder
 from engine.native import native
 from engine.placement.image_memory import relayed_levels
@@ -46,8 +47,12 @@ class TeamMemory:
 
 
 def _plain(span: Span) -> tuple[object, ...]:
-    pages = list(map(int, span.pages))
-    return len(span.tokens), span.start, pages, span.outputs, span.slots, span.lag, span.grids
+    tokens, pages, before = (
+        list(map(int, each)) for each in (span.tokens, span.pages, span.before)
+    )
+    if span.grids:  # an image's stand-ins for tokens may be large numbers
+        tokens, before = [0] * len(tokens), []
+    return tokens, span.start, pages, span.outputs, span.slots, span.lag, span.grids, (), before
 
 
 def _step_floats(decoder: Decoder, team: Team) -> int:
@@ -57,10 +62,10 @@ def _step_floats(decoder: Decoder, team: Team) -> int:
 def _sizes(decoder: Decoder, team: Team) -> list[int]:
     """Of the counters, orders, hidden states with features, logits, and parts of page and slot."""
     plan = team.plans[0]
-    numbers = plan.step_sequences * (plan.kv_pages + 24)
+    numbers = plan.step_sequences * (plan.kv_pages + 26 + 2 * LOOK_BACK) + plan.step_tokens
     if decoder.vision:  # each token may be an image
         numbers += 4 * plan.step_tokens + 16
-    states = (1 + relayed_levels(decoder, team)) * _step_floats(decoder, team)
+    states = (1 + relayed_levels(decoder, team)) * plan.step_tokens * decoder.residual_size
     logits = plan.step_outputs * decoder.vocabulary_size
     parts = [team.part(decoder, rank) for rank in range(team.ranks)]
     moved = [PAGE_TOKENS * sum(b.attention.kv_bytes_per_token for b in p.blocks) for p in parts]
@@ -77,7 +82,9 @@ class Relay:
         _, self._order, hidden, logits, *parts, _ = np.split(memory.relay.view(), edges)
         _, self.page, self.state, _ = np.split(memory.relay.view(), edges[3 :: team.ranks])
         self._own_parts = parts[rank :: team.ranks]
-        states = hidden.view(np.float32).reshape(-1, team.plans[0].step_tokens, decoder.hidden_size)
+        states = hidden.view(np.float32).reshape(
+            -1, team.plans[0].step_tokens, decoder.residual_size
+        )
         self.hidden, self.deep_features = states[0], states[1:]
         self.logits = logits.view(np.float32).reshape(team.plans[0].step_outputs, -1)
         self.exchange = None
@@ -99,10 +106,9 @@ class Relay:
         self._order.data[: len(data)] = data
 
     def read_order(self) -> tuple[int, list[Span] | PageMove]:
-        """With stand-ins for the token ids: only rank 0 looks up embeddings."""
         kv_extent, work = pickle.loads(self._order.data)
         if not isinstance(work, PageMove):
-            work = [Span(range(count), *rest) for count, *rest in work]
+            work = [Span(*fields) for fields in work]
         return kv_extent, work
 
     def announce(self, event: int) -> None:

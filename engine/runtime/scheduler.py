@@ -17,7 +17,7 @@ from engine.runtime.requests import Event, Finished, Prefilled, Request, Sampled
 from engine.runtime.sampler import NonFiniteLogitsError
 from engine.runtime.speculation.speculator import Speculator
 from engine.runtime.statistics import RateMeter, Statistics, Totals
-from engine.runtime.step import Span, StepRunner
+from engine.runtime.step import Span, StepRunner, tokens_before
 from engine.runtime.streak import Streak
 
 # Pages come back from RAM or disk for this long between two steps.
@@ -240,7 +240,8 @@ class Scheduler:
             shares[each] = stop - start
             self.cache.provide(each.lease, stop)
             outputs = max(0, stop - each.next_output)
-            span = Span(each.tokens[start:stop], start, each.lease.pages, outputs, slots)
+            own, before = each.tokens[start:stop], tokens_before(each.tokens, start)
+            span = Span(own, start, each.lease.pages, outputs, slots, before=before)
             spans.append(self._with_images(span, each.images) if each.request.images else span)
         self._upkeep_seconds = min(self._upkeep_seconds, 0)
         return spans

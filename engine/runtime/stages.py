@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from engine.kernels.ops import SMALL_STEP, Batch, Buffer, Ops
-from engine.layers.base import Allotment, Apply
+from engine.layers.base import Allotment, AppliedNorm, Apply, Link, Source
 from engine.layers.decoder import Block, Decoder
 from engine.placement.plan import Plan
 from engine.runtime.inputs import StepInputs, StepShape
@@ -23,13 +24,37 @@ class Stage(ABC):
         self.layers: list[Apply] = []
         self.kv, self.states = KeptRows(ops), KeptRows(ops)
         self._sharded = sharded
+        self._connected = False  # then ranks add up a layer's result, and not the residual
         self._recorded: dict[tuple[int, int], Callable[[], None]] = {}
 
-    def load(self, block: Block, allotment: Allotment) -> None:
+    def load(self, block: Block, allotment: Allotment, source: Source = Source.OWN) -> None:
+        """`source` is that of a connected mixture's input."""
+        allotment = replace(allotment, sharded=self._sharded, look_up=self.inputs.lookups.add)
+        if block.ngrams:
+            add, states = block.ngrams.load(self.ops, allotment)
+            self.layers.append(add)
+            self.states.add(states)
+        if not block.connections:
+            self.layers += self._load_layers(block, allotment)
+            return
+        self._connected = True
+        norms = block.attention.norm, block.feed_forward.norm
+        first, second = (AppliedNorm(norm.weight, norm.eps) for norm in norms)
+        inner = Block(
+            replace(block.attention, norm=first), replace(block.feed_forward, norm=second)
+        )
+        layers = self._load_layers(inner, replace(allotment, keeps_residual=True))
+        sources = Source.OWN, source if block.experts else Source.OWN
+        for layer, connection, norm, own in zip(
+            layers, block.connections, norms, sources, strict=True
+        ):
+            self.layers.append(partial(self._through, connection.load(self.ops, norm, own), layer))
+
+    def _load_layers(self, block: Block, allotment: Allotment) -> tuple[Apply, Apply]:
         attend, kv, states = block.attention.load(self.ops, allotment)
-        self.layers += attend, block.feed_forward.load(self.ops, allotment)
         self.kv.add(kv)
         self.states.add(states)
+        return attend, block.feed_forward.load(self.ops, allotment)
 
     def run(self, shape: StepShape) -> None:
         if shape.tokens > SMALL_STEP or shape.images:
@@ -47,8 +72,15 @@ class Stage(ABC):
         for layer in layers:
             with self.ops.layer(len(hidden)):
                 routing = layer(hidden, batch)
-                if self._sharded:
+                if self._sharded and not self._connected:
                     self.ops.all_reduce(hidden, routing)
+
+    def _through(self, link: Link, layer: Apply, residual: Buffer, batch: Batch) -> None:
+        result = link.enter(residual)
+        routing = layer(result, batch)
+        if self._sharded:
+            self.ops.all_reduce(result, routing)
+        link.leave(result, residual)
 
     @abstractmethod
     def _forward(self, shape: StepShape) -> None: ...
@@ -59,7 +91,7 @@ class MiddleStage(Stage):
 
     def __init__(self, ops: Ops, decoder: Decoder, plan: Plan, sharded: bool = False) -> None:
         super().__init__(ops, StepInputs(ops, decoder, plan), sharded)
-        self.result = ops.host_array((plan.step_tokens, decoder.hidden_size), "float32")
+        self.result = ops.host_array((plan.step_tokens, decoder.residual_size), "float32")
 
     def _forward(self, shape: StepShape) -> None:
         hidden, batch = self.inputs.upload(shape)

@@ -7,8 +7,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from engine.kernels.ops import Draw, ExpertCounts
+from engine.layers.base import LOOK_BACK
 from engine.runtime.images import Grid
 from engine.runtime.requests import PromptImage
+
+
+def tokens_before(tokens: Sequence[int], start: int) -> Sequence[int]:
+    return tokens[max(start - LOOK_BACK, 0) : start]
 
 
 class StateSlots(NamedTuple):
@@ -43,6 +48,7 @@ class Span:
     # The images that it has tokens of, and on rank 0 their features. Those tokens' ids are unused.
     grids: Sequence[Grid] = ()
     features: Sequence[np.ndarray] = ()
+    before: Sequence[int] = ()  # the sequence's last tokens, as `tokens_before` gives them
 
 
 class ReplySteps(Protocol):

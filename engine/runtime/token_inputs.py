@@ -17,7 +17,17 @@ class TokenInputs(StepInputs):
         size = table.format.size(decoder.hidden_size)
         # Copies go by words.
         packs = size % 4 == 0 and size <= 2 * decoder.hidden_size
-        super().__init__(ops, decoder, plan, SMALL_STEP if packs else plan.step_tokens)
+        rows = SMALL_STEP if packs else plan.step_tokens
+        super().__init__(ops, decoder, plan, (rows, decoder.hidden_size))
+        self._streams = decoder.streams
+        if self._streams > 1:
+            count = plan.step_tokens * self._streams
+            owners, self._owners = (
+                ops.host_array((count,), "int32"),
+                ops.allocate((count,), "int32"),
+            )
+            owners[:] = np.arange(count) // self._streams
+            ops.run(lambda: ops.upload(owners, self._owners))
         data = cpu.files.bytes(table)
         self._cpu, self._matrix = cpu, cpu.matrix_from(data, table.format, table.shape)
         self._scale = scale
@@ -39,6 +49,15 @@ class TokenInputs(StepInputs):
         (self.hidden if shape.tokens <= len(self.hidden) else self._images)[rows] = features
 
     def _upload_hidden(self, shape: StepShape, out: Buffer) -> None:
+        if self._streams == 1:
+            self._upload_embeddings(shape, out)
+            return
+        embedded = self._ops.buffer("embedded", len(out), self.hidden.shape[1])
+        self._upload_embeddings(shape, embedded)
+        streams = out.reshape(-1, embedded.shape[1])
+        self._ops.take_rows(embedded, self._owners[: len(streams)], streams)
+
+    def _upload_embeddings(self, shape: StepShape, out: Buffer) -> None:
         if len(out) <= len(self.hidden):
             super()._upload_hidden(shape, out)
             return

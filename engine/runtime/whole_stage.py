@@ -69,6 +69,7 @@ class WholeStage(FinalStage):
 
     def go_on(self, draws: Sequence[Draw]) -> None:
         self.inputs.advance(self._count)
+        self.inputs.lookups.advance(self._tokens[: self._count])
         self._fill(draws)
         self._replay.start()
 
