@@ -20,6 +20,10 @@ class Launch(NamedTuple):
     def start(self) -> None:
         self.kernel[self.grid](*self.arguments, **self.constants)
 
+    def in_order(self) -> "Launch":
+        """The same, but never `early`: for the places where a graph forks and joins."""
+        return self._replace(constants=self.constants | {"launch_pdl": False})
+
     def compile(self) -> Any:
         return self.kernel.warmup(*self.arguments, grid=self.grid, **self.constants)
 

@@ -149,7 +149,7 @@ def gemm(
 
 
 @triton.jit
-def _anchor(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def anchor(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """Zeros whose thread layout Triton passes on to all that is computed from them.
 
     Without these, each join in `dequantise` goes through shared memory.
@@ -192,7 +192,7 @@ def _decode(
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     UNITS: tl.constexpr = COLUMNS // TYPE.unit
-    unit = first // TYPE.unit + tl.arange(0, UNITS)[None, :] + _anchor(rows.shape[0], UNITS)
+    unit = first // TYPE.unit + tl.arange(0, UNITS)[None, :] + anchor(rows.shape[0], UNITS)
     if tl.constexpr(TYPE.inputs) % COLUMNS != 0:
         unit = tl.minimum(unit, TYPE.inputs // TYPE.unit - 1)
     values, scales, offsets = TYPE.decode(rows[:, None], unit, codebook)

@@ -200,6 +200,69 @@ def dp4a(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def byte_sum(word: tl.tensor, BASE: tl.constexpr) -> tl.tensor:
+    """BASE + a word's unsigned bytes"""
+    if INTERPRETED:
+        pairs = (word & 0xFF00FF) + (word >> 8 & 0xFF00FF)
+        return (pairs & 0xFFFF) + (pairs >> 16) + BASE
+    else:
+        base = tl.full((), BASE, tl.int32)
+        return tl.inline_asm_elementwise(
+            "dp4a.u32.u32 $0, $1, 0x01010101, $2;", "=r,r,r", [word, base], tl.int32, True, 1
+        )
+
+
+@triton.constexpr_function
+def _flip_text(kept: int, flipped: int) -> str:
+    return f"lop3.b32 $0, $1, {kept:#x}, {flipped:#x}, 0x6a;"
+
+
+@triton.jit
+def keep_and_flip(word: tl.tensor, KEPT: tl.constexpr, FLIPPED: tl.constexpr) -> tl.tensor:
+    """word & KEPT ^ FLIPPED, in one instruction"""
+    if INTERPRETED:
+        return (word.to(tl.int64) & KEPT ^ FLIPPED).to(tl.int32)
+    else:
+        return tl.inline_asm_elementwise(
+            _flip_text(KEPT, FLIPPED), "=r,r", [word], tl.int32, True, 1
+        )
+
+
+@triton.constexpr_function
+def _halves_text(which: int) -> str:
+    return f"""{{
+    .reg .b16 a0, a1, b0, b1;
+    mov.b32 {{a0, a1}}, $1;
+    mov.b32 {{b0, b1}}, $2;
+    mov.b32 $0, {{a{which}, b{which}}};
+    }}"""
+
+
+@triton.jit
+def pick_halves(a: tl.tensor, b: tl.tensor, WHICH: tl.constexpr) -> tl.tensor:
+    """A word of their low halves, or of their high ones. That of `a` is the lower."""
+    if INTERPRETED:
+        return a >> 16 * WHICH & 0xFFFF | b >> 16 * WHICH << 16
+    else:
+        return tl.inline_asm_elementwise(_halves_text(WHICH), "=r,r,r", [a, b], tl.int32, True, 1)
+
+
+@triton.jit
+def fma_halves(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a * b + c, for words of two float16"""
+    if INTERPRETED:
+        shifts = tl.arange(0, 2) * 16
+        words = [(tl.expand_dims(word, -1) >> shifts).to(tl.int16) for word in (a, b, c)]
+        a, b, c = [word.to(tl.float16, bitcast=True).to(tl.float32) for word in words]
+        low, high = tl.split((a * b + c).to(tl.float16).to(tl.uint16, bitcast=True).to(tl.int32))
+        return low | high << 16
+    else:
+        return tl.inline_asm_elementwise(
+            "fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.int32, True, 1
+        )
+
+
+@triton.jit
 def signed_bytes(word: tl.tensor) -> tl.tuple:
     """A word's four bytes as float32."""
     values = []

@@ -8,6 +8,7 @@ from triton.language import target_info
 
 from engine.kernels.gpu.decoders import RowType
 from engine.kernels.gpu.workspace import (
+    BRIEF_STEP,
     EXPANDED_TOKENS,
     LARGE_LATENT_SPLITS,
     LATENT_SPLITS,
@@ -18,8 +19,6 @@ from engine.kernels.ops import SMALL_STEP
 
 # A lone float matrix of at most this many rows may be a router, whose near ties need float32.
 ROUTER_ROWS = 512
-# Up to this many tokens, a GEMM needs narrow tiles to fill the GPU.
-BRIEF_STEP = 64
 _TALL_ROWS = 32768
 _NARROW_MLP = 4096
 # Prefetching costs instructions, and gains only for programs that start before their inputs exist.

@@ -2,10 +2,13 @@
 
 from typing import TypeAlias
 
+from engine.formats import TRELLIS_BLOCK
 from engine.kernels.ops import SMALL_STEP
 
 # Every allocation starts on a multiple of this, so weights and KV cost their own size.
 ALIGNMENT = 256
+# Up to this many tokens, a GEMM needs narrow tiles to fill the GPU.
+BRIEF_STEP = 64
 # The most pieces that one token's attention is cut into.
 MAX_SPLITS = 32
 # Attention keeps a result for this many pairs of a token and a split, in small and large steps.
@@ -56,6 +59,22 @@ def absorbed_arrays(heads: int, latent: int, rotated: int, small: bool) -> list[
 
 def ranks_array(keys: int, small: bool) -> Array:
     return "gpu.ranks", (SMALL_STEP if small else SCORED_TOKENS, keys // 16 * 16 + 16), "int32"
+
+
+def trellis_arrays(tokens: int, top_k: int, inputs: int, matrices: int, bands: int) -> list[Array]:
+    """The transformed inputs and the split sums of a product in EXL3. `top_k` is 0 if dense."""
+    rows, blocks = tokens * (top_k or 1), -(-inputs // TRELLIS_BLOCK)
+    # Enough programs to fill any GPU a few times over. With more tokens, fewer fit on it at once.
+    if tokens <= SMALL_STEP:
+        programs = 1536 // (top_k or min(tokens, 2))
+    else:
+        programs = 256 if tokens <= BRIEF_STEP and not top_k else 0
+    blocks_each = -(-blocks // min(max(-(-programs // bands), 1), MAX_SPLITS))
+    shape = rows, -(-blocks // blocks_each), bands * TRELLIS_BLOCK
+    return [
+        ("gpu.trellis_inputs", (rows, matrices, blocks * TRELLIS_BLOCK), "float16"),
+        ("gpu.trellis_sums", shape, "float32" if programs else "float16"),
+    ]
 
 
 def expanded_arrays(heads: int, plain: int, rotated: int, value: int) -> list[Array]:
