@@ -71,6 +71,9 @@ def usual_cases() -> Iterator[Case]:
         yield from (Case(attention, model, tokens, length) for length in (1024, 32768))
         formats = ("Q4_K", "Q6_K") if model == QWEN else ("IQ1_S", "IQ2_XXS", "Q4_0")
         yield from (Case("experts", model, tokens, format) for format in formats)
+    sparse = "indexer", "pooled_indexer", "sparse_latent_attention", "sparse_attention"
+    for op, tokens in itertools.product(sparse, (1, 512)):
+        yield Case(op, QWEN if op == "sparse_attention" else "r1", tokens, 32768)
     yield from (Case("head", QWEN, 1, format) for format in FORMATS)
 
 

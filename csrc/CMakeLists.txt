@@ -18,6 +18,7 @@ add_library(windlass_kernels STATIC
   ops/residuals.cpp
   ops/routing.cpp
   ops/rows.cpp
+  ops/selected_rows.cpp
   ops/selection.cpp)
 target_link_libraries(windlass_kernels PUBLIC windlass_platform)
 

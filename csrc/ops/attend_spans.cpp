@@ -26,7 +26,7 @@ struct QueryBlock {
 class Attention {
  public:
   Attention(Processor& cpu, Input queries, float scale, const KvCache& kv, const Batch& batch,
-            Output out, Vector sinks)
+            Output out, Vector sinks, const Gathering* gathering)
       : cpu_(cpu),
         queries_(queries),
         scale_(scale),
@@ -34,9 +34,19 @@ class Attention {
         batch_(batch),
         out_(out),
         sinks_(sinks),
+        gathering_(gathering),
         group_(queries.width / kv.key_size / kv.heads) {}
 
+  // A token with rows of its own shares no task with another.
   void add_span(Span span) {
+    const bool splits = span.count <= kMostTokensToSplit;
+    int shared = 0;
+    while (shared < span.count && !gathered(span.first + shared)) ++shared;
+    if (shared) add_blocks({span.first, shared}, splits);
+    for (int i = shared; i < span.count; ++i) add_blocks({span.first + i, 1}, splits);
+  }
+
+  void add_blocks(Span span, bool splits) {
     const int first = tokens_ * group_, end = first + span.count * group_;
     const int step = rows_per_attention_task(cpu_, end - first), offset = span.first - tokens_;
     const int shortest_part = (kv_.latent ? 1 : 4) * kPageTokens;
@@ -44,8 +54,8 @@ class Attention {
       const int rows = std::min(step, end - row);
       const int begin =
           first_page_seen(batch_.index[row / group_ + offset], kv_.window) * kPageTokens;
-      const int length = batch_.index[(row + rows - 1) / group_ + offset] + 1 - begin;
-      const int most_parts = span.count > kMostTokensToSplit ? 1 : kMostParts;
+      const int length = visible((row + rows - 1) / group_ + offset) - begin;
+      const int most_parts = splits ? kMostParts : 1;
       const int wanted = std::min(divide_up(length, shortest_part), most_parts);
       const int part_length = round_up(divide_up(length, wanted), kPageTokens);
       const int parts = divide_up(length, part_length);
@@ -80,6 +90,12 @@ class Attention {
  private:
   static constexpr int kMergeRows = 4;
 
+  int gathered(int token) const { return gathering_ ? gathering_->count(token) : 0; }
+  int visible(int token) const {
+    const int count = gathered(token);
+    return count ? count : batch_.index[token] + 1;
+  }
+
   template <class T>
   T* head_of(Rows<T> rows, int size, int row, int kv_head) const {
     return rows[row / group_] + (kv_head * group_ + row % group_) * size;
@@ -95,7 +111,8 @@ class Attention {
 
   void attend(const QueryBlock& block, int kv_head, int part, int thread) const {
     AttentionTask task;
-    task.kv = kv_.head_for(batch_, block.first_row / group_ + block.token_offset, kv_head);
+    const int token = block.first_row / group_ + block.token_offset;
+    task.kv = kv_.head_for(batch_, token, kv_head);
     task.begin = block.begin + part * block.part_length;
     task.end = std::min(task.begin + block.part_length, block.end);
     task.rows = block.rows;
@@ -105,7 +122,7 @@ class Attention {
     for (int i = 0; i < block.rows; ++i) {
       const int row = block.first_row + i;
       task.queries[i] = head_of(queries_, kv_.key_size, row, kv_head);
-      task.visible[i] = batch_.index[row / group_ + block.token_offset] + 1;
+      task.visible[i] = visible(row / group_ + block.token_offset);
       if (task.has_sinks) {
         task.log2_weight[i] =
             sinks_[kv_head * group_ + row % group_] * std::numbers::log2e_v<float>;
@@ -113,9 +130,33 @@ class Attention {
       task.out[i] = block.parts > 1 ? partial(block, kv_head, part, i)
                                     : head_of(out_, kv_.value_size, row, kv_head);
     }
-    run_attention_task(cpu_, task, thread);
+    if (gathered(token)) {
+      run_gathered(task, token, kv_head, thread);
+    } else {
+      run_attention_task(cpu_, task, thread);
+    }
     if (block.parts == 1) return;
     for (int i = 0; i < block.rows; ++i) task.out[i][kv_.value_size] = task.log2_weight[i];
+  }
+
+  // A few pages at a time, which stay in the thread's cache.
+  void run_gathered(AttentionTask& task, int token, int kv_head, int thread) const {
+    static constexpr int32_t kPages[] = {0, 1, 2, 3};
+    constexpr int kStretch = std::size(kPages) * kPageTokens,
+                  kPageRoom = 2 * kMaxHeadSize * kPageTokens;
+    static_assert(std::size(kPages) * kPageRoom * sizeof(Half) <=
+                  Processor::kBlockFloats * sizeof(float));
+    task.kv.first_page = reinterpret_cast<Half*>(cpu_.block(thread, 0));
+    task.kv.page_stride = kPageRoom;
+    task.kv.pages = kPages;
+    for (int first = task.begin, end = task.end; first < end; first += kStretch) {
+      task.begin = 0;
+      task.end = std::min(kStretch, end - first);
+      std::fill_n(task.visible, task.rows, task.end);
+      gathering_->copy(token, kv_head, first, task.end, task.kv);
+      run_attention_task(cpu_, task, thread);
+      task.resumes = true;
+    }
   }
 
   void merge(const QueryBlock& block, int kv_head, int i) const {
@@ -140,6 +181,7 @@ class Attention {
   const Batch& batch_;
   Output out_;
   Vector sinks_;
+  const Gathering* gathering_;
   int group_;
   int tokens_ = 0, partial_rows_ = 0;
   std::vector<QueryBlock> blocks_;
@@ -188,8 +230,9 @@ void run_attention_task(const Processor& cpu, AttentionTask& task, int thread) {
 }
 
 void attend_spans(Processor& cpu, Input queries, float scale, const KvCache& kv, const Batch& batch,
-                  std::span<const Span> spans, Output out, Vector sinks) {
-  Attention attention(cpu, queries, scale, kv, batch, out, sinks);
+                  std::span<const Span> spans, Output out, Vector sinks,
+                  const Gathering* gathering) {
+  Attention attention(cpu, queries, scale, kv, batch, out, sinks, gathering);
   for (const Span span : spans) attention.add_span(span);
   attention.run();
 }

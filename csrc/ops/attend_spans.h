@@ -15,6 +15,17 @@ struct Span {
 // Pages that lie before every token's window may be anything.
 std::vector<Span> spans_of(const Batch&, int tokens, int pages, int window = kNoWindow);
 
+// Rows that a token attends to in place of all that it sees. They are copied together first.
+struct Gathering {
+  // 0 for a token that takes all.
+  virtual int count(int token) const = 0;
+  // To the start of `out`. `first` is a multiple of kPageTokens.
+  virtual void copy(int token, int head, int first, int count, const KvHead& out) const = 0;
+
+ protected:
+  ~Gathering() = default;
+};
+
 struct KvCache {
   Rows<Half> pages;
   int heads, key_size, value_size;
@@ -38,6 +49,6 @@ void run_attention_task(const Processor&, AttentionTask&, int thread);
 // `queries` and `out` have a row for each of the spans' tokens, in their order, with each KV head's
 // group of heads side by side. `sinks` has a score for each head, or none.
 void attend_spans(Processor&, Input queries, float scale, const KvCache&, const Batch&,
-                  std::span<const Span>, Output out, Vector sinks = {});
+                  std::span<const Span>, Output out, Vector sinks = {}, const Gathering* = nullptr);
 
 }  // namespace windlass

@@ -1,5 +1,5 @@
 // Attention in which each group of heads has keys and values of its own.
-#include "csrc/ops/attend_spans.h"
+#include "csrc/ops/selected_rows.h"
 
 namespace windlass {
 
@@ -19,6 +19,7 @@ void attention(Processor& cpu, Output qkv, const Heads& heads, Rows<Half> kv, co
           "attention's buffers must match its heads");
   const KvCache cache{kv, heads.kv, size, size, false, heads.window ? heads.window : kNoWindow};
   const std::vector<Span> spans = spans_of(batch, tokens, kv.count, cache.window);
+  const SelectedRows selected(cache, batch);
   const std::vector<float> ones(heads.norms_values ? size : 0, 1.0f);
 
   const int group = heads.queries / heads.kv;
@@ -45,7 +46,8 @@ void attention(Processor& cpu, Output qkv, const Heads& heads, Rows<Half> kv, co
       prepare(token, task / stores);
     }
   });
-  attend_spans(cpu, qkv.columns(0, out.width), heads.scale, cache, batch, spans, out, heads.sinks);
+  attend_spans(cpu, qkv.columns(0, out.width), heads.scale, cache, batch, spans, out, heads.sinks,
+               &selected);
 }
 
 }  // namespace windlass

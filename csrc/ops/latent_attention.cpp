@@ -1,7 +1,8 @@
 // Attention in which all heads share one cached row a token. engine/kernels/ops.py has the terms.
 #include <numeric>
 
-#include "csrc/ops/attend_spans.h"
+#include "csrc/ops/products.h"
+#include "csrc/ops/selected_rows.h"
 
 namespace windlass {
 namespace {
@@ -13,6 +14,7 @@ struct LatentStep {
   KvCache cache;
   const Batch& batch;
   Output out;
+  const SelectedRows& selected;
 
   int query_size() const { return heads.plain + heads.rotated; }
   int length(Span span) const { return batch.index[span.first + span.count - 1] + 1; }
@@ -29,7 +31,7 @@ struct LatentStep {
 // Turns the queries of adjacent spans into latents, attends to the cache as it is, and turns the
 // results into values.
 void absorb(const LatentStep& step, std::span<const Span> spans) {
-  const auto& [cpu, all_queries, heads, cache, batch, all_out] = step;
+  const auto& [cpu, all_queries, heads, cache, batch, all_out, selected] = step;
   const int first = spans.front().first, tokens = spans.back().first + spans.back().count - first;
   const int rows = tokens * heads.queries, width = cache.key_size;
   const Input queries{all_queries[first], rows, step.query_size()};
@@ -42,7 +44,7 @@ void absorb(const LatentStep& step, std::span<const Span> spans) {
     std::copy_n(queries[row] + step.heads.plain, step.heads.rotated, absorbed[row] + mixed.width);
   });
   attend_spans(cpu, {absorbed.data, tokens, heads.queries * width}, heads.scale, cache, batch,
-               spans, {mixed.data, tokens, heads.queries * heads.latent});
+               spans, {mixed.data, tokens, heads.queries * heads.latent}, {}, &selected);
   linear_by_head(cpu, mixed, heads.values, heads.queries, {all_out[first], rows, heads.value});
 }
 
@@ -113,12 +115,11 @@ class Expansion {
 
   void expand(int first_position, int count) const {
     const KvHead cached = step_.cache.head_for(step_.batch, span_.first, 0);
-    const float* rows[kProductTokens];
     for (int i = 0; i < count; ++i) {
       kernels_.attention->load_latent(cached, first_position + i, latents_[i]);
-      rows[i] = latents_[i];
     }
-    const Output products = multiply(rows, count);
+    const Output products = multiply_alone(step_.cpu, matrix_, latents_.rows(0, count),
+                                           kernels_.has_amx() ? packed_ : nullptr, thread_);
     for (int i = 0; i < count; ++i) {
       float key[kMaxHeadSize];
       std::copy_n(products[i], heads_.plain, key);
@@ -126,24 +127,6 @@ class Expansion {
       kernels_.attention->store_kv(expanded_, (first_position + i) % kStretch, key,
                                    products[i] + heads_.plain);
     }
-  }
-
-  Output multiply(const float* const* rows, int count) const {
-    const Processor& cpu = step_.cpu;
-    const Matrix& matrix = matrix_;
-    const Output out{cpu.block(thread_, 0), count, matrix.rows, matrix.rows + 16};
-    const void* inputs[kProductTokens];
-    std::copy_n(rows, count, inputs);
-    if (kernels_.has_amx()) {
-      for (int first = 0; first < count; first += kAmxPackTokens) {
-        matrix.format->packing->pack(rows + first, first, count, matrix.columns, packed_);
-      }
-      inputs[0] = packed_;
-    }
-    (kernels_.has_amx() ? matrix.format->multiply_amx : matrix.format->multiply)(
-        matrix,
-        {0, matrix.rows, 0, inputs, count, out.data, size_t(out.stride), cpu.workspace(thread_)});
-    return out;
   }
 
   void attend(int head, int begin, int count) const {
@@ -222,7 +205,8 @@ void latent_attention(Processor& cpu, Output queries, Output latents, const Late
   check_shapes(queries, latents, heads, kv, batch, out);
   const std::vector<Span> spans = spans_of(batch, queries.count, kv.count);
   const KvCache cache{kv, 1, heads.latent + heads.rotated, heads.latent, true};
-  const LatentStep step{cpu, queries, heads, cache, batch, out};
+  const SelectedRows selected(cache, batch);
+  const LatentStep step{cpu, queries, heads, cache, batch, out, selected};
 
   cpu.each_row(queries.count, heads.queries * heads.rotated, [&](int token) {
     const auto rotate = [&](float* at) {
@@ -245,12 +229,15 @@ void latent_attention(Processor& cpu, Output queries, Output latents, const Late
     wave.clear();
   };
   for (const Span span : spans) {
-    if (step.expands(span)) {
+    // Only tokens that attend to everything can share expanded keys.
+    Span dense{span.first, 0};
+    while (dense.count < span.count && !selected.count(span.first + dense.count)) ++dense.count;
+    const bool expands = dense.count && step.expands(dense);
+    if (expands) {
       finish_wave();
-      expand(step, span);
-      continue;
+      expand(step, dense);
     }
-    for (int done = 0; done < span.count; done += kWaveTokens) {
+    for (int done = expands ? dense.count : 0; done < span.count; done += kWaveTokens) {
       const Span part{span.first + done, std::min(kWaveTokens, span.count - done)};
       if (!wave.empty() && part.first + part.count - wave[0].first > kWaveTokens) finish_wave();
       wave.push_back(part);

@@ -109,6 +109,8 @@ struct Batch {
   std::span<const int32_t> index, sequence;
   Rows<const int32_t> page_table;
   Input rotation;
+  Rows<const int32_t> selected{};
+  int selected_group = 0;  // of the heads that read the selection, or 0 if they take no notice
 };
 
 void dequantise_rows(Processor&, const Matrix&, std::span<const int32_t> rows, float scale, Output);

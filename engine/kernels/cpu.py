@@ -308,6 +308,8 @@ class CpuOps:
             batch.sequence,
             batch.page_table,
             batch.rotation,
+            batch.selected,
+            heads.selected_group,
             out,
         )
 
@@ -335,6 +337,8 @@ class CpuOps:
             batch.sequence,
             batch.page_table,
             batch.rotation,
+            batch.selected,
+            heads.selected_group,
             out,
         )
 

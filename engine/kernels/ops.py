@@ -96,6 +96,9 @@ class Heads:
     # The row is then [queries | keys], and values are the keys before their norm and rotation.
     keys_are_values: bool = False
     rotary: range | None = None  # its columns of Batch.rotation, if not all of them
+    # Unless this is 0, a token attends only to the groups of so many tokens that Batch.selected
+    # names, and to its unfinished group. It divides PAGE_TOKENS, and goes with no window.
+    selected_group: int = 0
 
     @property
     def row_width(self) -> int:
@@ -121,6 +124,7 @@ class LatentHeads:
     eps: float
     keys: Matrix  # [queries * latent, plain]
     values: Matrix  # [queries * value, latent]
+    selected_group: int = 0  # as in Heads
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from engine.kernels.gpu import (
     experts,
     latent_attention,
     peers,
+    pooling,
     recurrent,
     rescaling,
     rounds,
@@ -20,6 +21,7 @@ from engine.kernels.gpu import (
     routing,
     rows,
     sampling,
+    selection,
 )
 from engine.kernels.gpu.decoders import lookup_table, row_type
 from engine.kernels.gpu.launch import Alias
@@ -36,7 +38,9 @@ from engine.kernels.ops import (
     ExpertVectors,
     Gating,
     Heads,
+    IndexHeads,
     LatentHeads,
+    Pooling,
     Routing,
     pages_for,
 )
@@ -212,8 +216,11 @@ class Catalogue:
         started += rescaling.norm_parts(x, [heads.norm], 1e-6)
         return Work([*started, rescaling.sigmoid_gate(gates, out)])
 
-    def _batch(self, tokens, length, rotated):
-        """`length` counts the step's own tokens."""
+    def _batch(self, tokens, length, rotated, group=0):
+        """`length` counts the step's own tokens. With a `group`, each selects 2,048 of them."""
+        chosen = (
+            torch.randperm(max(length - tokens, 2048) // group)[: 2048 // group] if group else None
+        )
         return Batch(
             self._integers(torch.arange(length - tokens, length)),
             self._integers([0] * tokens),
@@ -221,40 +228,70 @@ class Catalogue:
             self.workspace.buffer("rotation", tokens, rotated),
             [range(tokens)],
             [length],
+            selected=self._integers(chosen.sort().values.repeat(tokens, 1)) if group else None,
         )
 
     def _kv(self, length, width):
         return self._take(pages_for(length) * PAGE_TOKENS * 2 * width).view(torch.float16)
 
-    def attention(self, tuning, w, tokens, length):
+    def attention(self, tuning, w, tokens, length, group=0):
         width, kv = w.heads * w.head_size, self._kv(length, 2 * w.kv_heads * w.head_size)
         norm = self.workspace.array("norm", (w.head_size,), "float32")
-        heads = Heads(w.heads, w.kv_heads, w.head_size, 0.1, False, norm, norm, 1e-6)
+        heads = Heads(
+            w.heads, w.kv_heads, w.head_size, 0.1, False, norm, norm, 1e-6, selected_group=group
+        )
         qkv = self.workspace.buffer("qkv", tokens, width + 2 * w.kv_heads * w.head_size, "narrow")
         out = self.workspace.operand("attended", tokens, width)
-        batch = self._batch(tokens, length, w.head_size)
+        batch = self._batch(tokens, length, w.head_size, group)
         started = attention.attend(tuning, self.workspace, qkv, heads, kv, batch, out)
         return Work(started, kv.nbytes, 4 * tokens * (length - tokens // 2) * width)
 
-    def latent_attention(self, tuning, w, tokens, length, format="Q8_0"):
+    def latent_attention(self, tuning, w, tokens, length, format="Q8_0", group=0):
         """With DeepSeek's sizes of head."""
         keys, values = (
             self._matrix(format, w.heads * 512, 128),
             self._matrix(format, w.heads * 128, 512),
         )
         norm, kv = self.workspace.array("norm", (512,), "float32"), self._kv(length, 576)
-        heads = LatentHeads(w.heads, 128, 64, 128, 512, 0.1, True, norm, 1e-6, keys, values)
+        heads = LatentHeads(
+            w.heads, 128, 64, 128, 512, 0.1, True, norm, 1e-6, keys, values, selected_group=group
+        )
         queries = self.workspace.buffer("queries", tokens, w.heads * 192, "narrow")
         latents = self.workspace.buffer("latents", tokens, 1536 + 576, "narrow")
         out, batch = (
             self.workspace.operand("attended", tokens, w.heads * 128),
-            self._batch(tokens, length, 64),
+            self._batch(tokens, length, 64, group),
         )
         started = latent_attention.attend(
             tuning, self.workspace, queries, latents, heads, kv, batch, out
         )
         operations = 2 * w.heads * (tokens * (length - tokens // 2) * 320 + length * 512 * 256)
         return Work(started, kv.nbytes + 2 * len(keys.data), operations)
+
+    def sparse_attention(self, tuning, w, tokens, length):
+        return self.attention(tuning, w, tokens, length, group=4)
+
+    def sparse_latent_attention(self, tuning, w, tokens, length):
+        return self.latent_attention(tuning, w, tokens, length, group=1)
+
+    def indexer(self, tuning, w, tokens, length, group=1):
+        """With DeepSeek V3.2's heads. Groups of tokens are pooled by gates."""
+        norm, gate_bias = (self.allocate((size,), "float32") for size in (128, 128 * group))
+        gate_bias, states = (
+            (gate_bias, self.allocate((2, 320 * group), "float32")) if group > 1 else (None, None)
+        )
+        keys = Pooling(128, group, norm, 1e-6, norm, gate_bias, turned=range(64))
+        passes = self._integers([[0, tokens, 0, 1, 0, 0]])
+        batch = replace(self._batch(tokens, length, 64, group), passes=passes)
+        rows, pages = self.workspace.buffer("unpooled", tokens, 320), self._kv(length, 128 // group)
+        queries = self.workspace.buffer("index_queries", tokens, 64 * 128, "narrow")
+        heads = IndexHeads(64, keys, weighted=True)
+        started = pooling.pool_keys(rows, keys, pages, states, batch)
+        started += selection.select_keys(self.workspace, queries, rows, heads, pages, batch)
+        return Work(started, pages.nbytes, 2 * tokens * (length - tokens // 2) // group * 64 * 128)
+
+    def pooled_indexer(self, tuning, w, tokens, length):
+        return self.indexer(tuning, w, tokens, length, group=16)
 
     def rows(self, tuning, w, tokens, _):
         hidden, logits = (self.workspace.buffer("y", tokens, n) for n in (w.hidden, w.experts))

@@ -39,6 +39,7 @@ def short_form(formats):
     for op, detail in FORMATLESS.items():
         yield op, "widest", 512, detail
     yield "latent_attention", "r1", 512, 4096
+    yield from ((op, "widest", 1, 4096) for op in ("pooled_indexer", "sparse_attention"))
     yield from (("delta_rule", "qwen3-30b", tokens, 128) for tokens in (1, 512))
     yield "attention", "widest", 1, FORMATLESS["attention"]
     yield "all_reduce", "qwen3-30b", 1, 2
@@ -51,6 +52,8 @@ def full_form():
         for op, format in itertools.product(PRODUCTS, FORMATS):
             yield op, "qwen3-30b", tokens, format
         yield "latent_attention", "r1", tokens, 4096
+        yield from ((op, "r1", tokens, 4096) for op in ("indexer", "sparse_latent_attention"))
+        yield from ((op, "widest", tokens, 4096) for op in ("pooled_indexer", "sparse_attention"))
         for model in MODELS:
             format = "Q4_K" if MODELS[model].expert_inner % 256 == 0 else "MXFP4"
             yield from ((op, model, tokens, format) for op in PRODUCTS)

@@ -14,6 +14,7 @@ from engine.kernels.gpu.launch import Launch, launch
 from engine.kernels.gpu.memory import Workspace
 from engine.kernels.gpu.operands import Operand, store_operand, to_half
 from engine.kernels.gpu.ptx import await_inputs
+from engine.kernels.gpu.selected_rows import Choice, attended_count, attended_rows, dense_tokens
 from engine.kernels.gpu.softmax import (
     BATCH,
     PAGE,
@@ -308,6 +309,44 @@ def decode_kernel(
         tl.store(parts.weights + at, weights, member < SHARING)
 
 
+@triton.jit(do_not_specialize=["start", *BATCH])
+def selected_kernel(
+    x: Projected,
+    kv: tl.tensor,
+    index: tl.tensor,
+    sequence: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    selected: tl.tensor,
+    parts: Splits,
+    start: tl.tensor,
+    scale: tl.tensor,
+    CHOICE: tl.constexpr,
+    S: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """The same over the keys that were selected, all of which have been stored."""
+    kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    token = start + tl.program_id(2)
+    last, pages = tl.load(index + token), table + tl.load(sequence + token) * table_width
+    SHARING: tl.constexpr = S.queries // S.kv
+    member = tl.arange(0, max(16, triton.next_power_of_2(SHARING)))
+    head = kv_head * SHARING + tl.minimum(member, SHARING - 1)
+    query = to_half(_prepared(x, token + 0 * member, head, x.query_norm, S))
+    state = empty_softmax(member.shape[0], S.size)
+    if x.sinks is not None:
+        state = with_sinks(state, tl.load(x.sinks + head), split == 0)
+    for first in range(split * TILE.keys, attended_count(last, CHOICE), splits * TILE.keys):
+        places = first + tl.arange(0, TILE.keys)
+        page, key, real = attended_rows(selected, token, last, pages, places, CHOICE)
+        rows = _load(_place(kv, page, kv_head, key, S), real, S)
+        state = _fold(state, query, rows, real[None, :], scale)
+    means, weights = finish(state)
+    at = (tl.program_id(2) * splits + split) * S.queries + head
+    store_rows(parts.means + at * S.size, means, member < SHARING, S.size)
+    tl.store(parts.weights + at, weights, member < SHARING)
+
+
 @triton.jit(do_not_specialize=["index", "start", "splits", "keys"])
 def merge_kernel(
     index: tl.tensor,
@@ -359,7 +398,7 @@ def attend(
     small = tokens <= SMALL_STEP
     take = workspace.array if small else workspace.scratch
     parts = Splits(*(take(*each) for each in split_arrays(heads.queries, heads.size, small)))
-    rows = len(parts.means)
+    rows, choice = len(parts.means), Choice.of(batch, heads.selected_group)
     short, long = tuning.decode.fitting(heads.size), tuning.prefill.fitting(heads.size)
 
     def merge(run: range, splits: int, tile: Flash) -> Launch:
@@ -385,29 +424,41 @@ def attend(
         )
         return [first, merge(run, splits, short)]
 
+    def store(run: range) -> Launch:
+        grid = heads.kv, ceil_div(len(run), _STORED_TOKENS.value)
+        return launch(store_kv_kernel, grid, *inputs, run.start, run.stop, S=shape)
+
+    def select(run: range) -> list[Launch]:
+        splits = min(short.splits, rows // max(1, len(run)))
+        grid, arguments = (heads.kv, splits, len(run)), (batch.selected, parts, run.start, scale)
+        options = {"CHOICE": choice, "S": shape, **short.options}
+        first = launch(selected_kernel, grid, *inputs, *arguments, **options)
+        return [store(run), first, merge(run, splits, short)]
+
     def prefill(span: range, length: int) -> list[Launch]:
         tiles, ends = ceil_div(len(span), long.queries), (span.start, span.stop)
         # A few tokens after a long history would leave most of the GPU idle.
         splits = max(1, min(long.splits, rows // (tiles * long.queries), length // long.split_keys))
         if heads.window:  # the merge could not tell which splits a tile of tokens had written
             splits = 1
-        stores = heads.kv, ceil_div(len(span), _STORED_TOKENS.value)
         grid, arguments = (heads.queries, tiles, splits), (*inputs, parts, out, *ends, scale)
         return [
-            launch(store_kv_kernel, stores, *inputs, *ends, S=shape),
+            store(span),
             launch(prefill_kernel, grid, *arguments, S=shape, **long.options),
             *([merge(span, splits, long)] if splits > 1 else []),
         ]
 
     if small:
-        return decode(range(tokens))
+        return (select if choice else decode)(range(tokens))
     launches, brief = [], []
     for span, length in zip(batch.spans, batch.lengths, strict=True):
-        if len(span) > SMALL_STEP:
-            launches += prefill(span, length)
-        else:
+        dense = dense_tokens(span, length, choice)
+        if dense > SMALL_STEP:
+            launches += prefill(span[:dense], length - len(span) + dense)
+            span = span[dense:]
+        if span:
             brief.append(span)
     # An empty run only compiles the kernels, so that any large step warms up all of them.
-    for run in runs(brief, rows // 16) or [range(0)]:
-        launches += decode(run)
+    for run in runs(brief, rows // (2 if choice else 16)) or [range(0)]:
+        launches += (select if choice else decode)(run)
     return launches

@@ -25,6 +25,7 @@ from engine.kernels.gpu.memory import Workspace
 from engine.kernels.gpu.operands import Operand, store_operand, to_half
 from engine.kernels.gpu.products import gemm
 from engine.kernels.gpu.ptx import await_inputs, prefetch
+from engine.kernels.gpu.selected_rows import Choice, attended_count, attended_rows, dense_tokens
 from engine.kernels.gpu.softmax import (
     BATCH,
     PAGE,
@@ -98,9 +99,11 @@ def latent_decode_kernel(
     sequence: tl.tensor,
     table: tl.tensor,
     table_width: tl.tensor,
+    selected: tl.tensor,
     parts: Absorbed,
     start: tl.tensor,
     scale: tl.tensor,
+    CHOICE: tl.constexpr,
     S: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -119,10 +122,14 @@ def latent_decode_kernel(
         if S.rotated:
             turned = load_rows(starts + S.latent, head < S.heads, S.rotated)
         state = empty_softmax(TILE.queries, S.latent)
-        for first in range(begin, last + 1, stride):
-            at = cached_rows(kv, page, first, S) + key * (S.latent + S.rotated)
-            page = tl.load(pages + (first + stride) // PAGE, first + stride <= last, 0)
-            written = first + key <= last
+        for first in range(begin, attended_count(last, CHOICE), stride):
+            if selected is None:
+                at = cached_rows(kv, page, first, S) + key * (S.latent + S.rotated)
+                page = tl.load(pages + (first + stride) // PAGE, first + stride <= last, 0)
+                written = first + key <= last
+            else:
+                chosen = attended_rows(selected, start + token, last, pages, first + key, CHOICE)
+                at, written = cached_rows(kv, chosen[0], chosen[1], S), chosen[2]
             latents = load_rows(at, written, S.latent)
             scores = None
             if S.rotated:
@@ -198,7 +205,8 @@ def attend(
     sizes = absorbed_arrays(heads.queries, heads.latent, heads.rotated, small)
     parts = Absorbed(*(take(*each) for each in sizes))
     keys, values, flash = heads.keys, heads.values, tuning.latent_decode
-    splits = tuning.latent_splits(tokens)
+    splits, choice = tuning.latent_splits(tokens), Choice.of(batch, heads.selected_group)
+    selected = batch.selected if choice else None
 
     def absorbed(run: range) -> list[Launch]:
         first, last = tuning.absorb_gemm, tuning.latent_values_gemm
@@ -216,7 +224,8 @@ def attend(
             launch(
                 latent_decode_kernel,
                 (ceil_div(heads.queries, flash.queries), splits, len(run)),
-                *(kv, *pages, parts, run.start, base_two(heads.scale)),
+                *(kv, *pages, selected, parts, run.start, base_two(heads.scale)),
+                CHOICE=choice,
                 S=shape,
                 **flash.options,
                 early=True,
@@ -242,10 +251,13 @@ def attend(
         return absorbed(range(tokens))
     launches, brief = [], []
     for span, length in zip(batch.spans, batch.lengths, strict=True):
-        if expansion_is_cheaper(heads, len(span), length):
-            arguments = x, shape, heads, kv, batch, out, span, length
+        # Only tokens that attend to everything can share expanded keys.
+        dense = dense_tokens(span, length, choice)
+        if expansion_is_cheaper(heads, dense, seen := length - len(span) + dense):
+            arguments = x, shape, heads, kv, batch, out, span[:dense], seen
             launches += latent_expansion.attend(tuning, workspace, *arguments)
-        else:
+            span = span[dense:]
+        if span:
             brief.append(span)
     # An empty run only compiles the kernels, so that a first prompt warms up all of them.
     for run in runs(brief, ABSORBED_TOKENS) or [range(0)]:

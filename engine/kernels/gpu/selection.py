@@ -10,6 +10,7 @@ from engine.kernels.gpu.launch import Launch, launch
 from engine.kernels.gpu.memory import Workspace, round_up
 from engine.kernels.gpu.operands import to_half
 from engine.kernels.gpu.pooling import KeyShape, key_starts, normed, turned
+from engine.kernels.gpu.selected_rows import Choice, dense_tokens
 from engine.kernels.gpu.softmax import BATCH, batch_arguments, load_rows
 from engine.kernels.gpu.tiles import ceil_div
 from engine.kernels.gpu.workspace import ranks_array
@@ -27,26 +28,6 @@ class Queries(NamedTuple):
     weights: torch.Tensor | None
     norm: torch.Tensor | None
     eps: float
-
-
-@triton.jit
-def attended_count(index: tl.tensor, KEPT: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
-    """How many keys a token attends to."""
-    return tl.minimum(index + 1, KEPT * GROUP + (index + 1) % GROUP)
-
-
-@triton.jit
-def attended_indices(
-    selected: tl.tensor,
-    index: tl.tensor,
-    places: tl.tensor,
-    KEPT: tl.constexpr,
-    GROUP: tl.constexpr,
-) -> tl.tensor:
-    """The indices of those keys, for places below their count. `selected` is the token's row."""
-    whole, number = (index + 1) // GROUP, places // GROUP
-    chosen = tl.load(selected + number, (whole > KEPT) & (number < KEPT), whole)
-    return tl.where(whole > KEPT, chosen * GROUP + places % GROUP, places)
 
 
 @triton.jit(do_not_specialize=["start", *BATCH])
@@ -176,15 +157,10 @@ def select_keys(
         return select(range(tokens), ranks.shape[1])
     launches = []
     for span, length in zip(batch.spans, batch.lengths, strict=True):
-        choosing = span[dense_tokens(span, length, kept, keys.group) :]
+        choosing = span[dense_tokens(span, length, Choice(kept, keys.group)) :]
         stride = round_up(length // keys.group + 1, 16)
         wave = ranks.numel() // stride
         for first in range(0, len(choosing), wave):
             launches += select(choosing[first : first + wave], stride)
     # An empty run only compiles the kernels, so that any large step warms up all of them.
     return launches or select(range(0), 16)
-
-
-def dense_tokens(span: range, length: int, kept: int, group: int) -> int:
-    """How many of a span's first tokens have too few keys to leave any out."""
-    return min(len(span), max(0, (kept + 1) * group - 1 - (length - len(span))))
