@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from engine.replies.bare_keys import read_object
-from engine.replies.formats import ToolFormat, to_json, words
+from engine.replies.formats import QUOTED, ToolFormat, to_json, words
 from engine.replies.output import Output, without_controls
 from engine.replies.scanner import CONTROLS, Reading, Scanner
 from engine.replies.syntax import Syntax
@@ -52,7 +52,9 @@ class CallReader:
             self._closers = (*read(tail[1:]), "]", *(f"</{each[1:]}" for each in row.other_openers))
         if row.argument:
             opening, middle, closing = row.argument_parts
-            self._key_opening, self._key_closing = syntax.as_read(opening), read(middle)
+            before_flag, _, after_flag = middle.partition(QUOTED)
+            self._key_opening, self._key_closing = syntax.as_read(opening), read(before_flag)
+            self._flag_closing = read(after_flag)
             self._value_on_own_line = middle.endswith("\n")
             self._value_closings = (syntax.as_read(closing.rstrip()), *read(closing))
 
@@ -119,7 +121,13 @@ class CallReader:
             key = "".join(parts).strip()
             write(f"{comma}{to_json(key)}: ")
             comma = ", "
-            if not (yield from self._value(allowed_types(self._tools.get(name, {}), key))):
+            types = allowed_types(self._tools.get(name, {}), key)
+            if self._flag_closing:
+                # The model's word decides where the schema leaves a choice.
+                if (yield from scanner.take("true", "false")) == "true" and "string" in types:
+                    types = frozenset({"string"})
+                yield from scanner.take_word(*self._flag_closing)
+            if not (yield from self._value(types)):
                 return
         if (yield from scanner.sees(*self._tail)) or not self.cut_short:
             write("}")

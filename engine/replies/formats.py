@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 # Where the prompt leaves the model: free to begin reasoning, inside it, or past it.
 Phase: TypeAlias = Literal["start", "reasoning", "answer"]
 
+QUOTED = "QUOTED"
 _WORD_BREAK = re.compile(r"\n|(<\|\w+>|<[|｜].*?[|｜]>|\[[A-Z_]+\])")
 
 
@@ -17,6 +18,7 @@ _WORD_BREAK = re.compile(r"\n|(<\|\w+>|<[|｜].*?[|｜]>|\[[A-Z_]+\])")
 class ToolFormat:
     """Layouts as the model's template writes them. Capitals mark what varies.
 
+    In an argument, QUOTED is true if the value is a string, and false if it is JSON.
     Without `argument` or `quote`, the arguments are a JSON object.
     """
 
@@ -77,7 +79,7 @@ class ToolFormat:
             arguments = "".join(
                 opening
                 + key
-                + middle
+                + middle.replace(QUOTED, to_json(isinstance(value, str)))
                 + (value if isinstance(value, str) else to_json(value))
                 + closing
                 for key, value in values.items()
@@ -106,6 +108,12 @@ CHANNELS = ReasoningFormat(
     "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
 )
 _DEEPSEEK_SECTION = "<｜tool▁calls▁begin｜>CALLS<｜tool▁calls▁end｜>"
+_DSML = ToolFormat(
+    "DeepSeek V3.2",
+    '<｜DSML｜invoke name="NAME">\nARGUMENTS</｜DSML｜invoke>',
+    argument='<｜DSML｜parameter name="KEY" string="QUOTED">VALUE</｜DSML｜parameter>\n',
+    section="<｜DSML｜function_calls>\nCALLS\n</｜DSML｜function_calls>",
+)
 
 TOOL_FORMATS = (
     HERMES,
@@ -151,6 +159,8 @@ TOOL_FORMATS = (
         section=_DEEPSEEK_SECTION,
         separator="",
     ),
+    _DSML,
+    replace(_DSML, name="DeepSeek V4", section=_DSML.section.replace("function_", "tool_")),
     ToolFormat(
         "Kimi K2",
         "<|tool_call_begin|>NAME<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",

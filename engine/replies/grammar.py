@@ -7,7 +7,7 @@ from functools import partial
 from engine.errors import RequestError
 from engine.replies.bare_key_grammar import BareKeyGrammar, Notation
 from engine.replies.deep_schemas import MAX_REFERENCE_DEPTH, on_large_stack, reference_depth
-from engine.replies.formats import Phase, ToolFormat, to_json
+from engine.replies.formats import QUOTED, Phase, ToolFormat, to_json
 from engine.replies.syntax import Syntax
 from engine.replies.values import Schema, allowed_types, properties
 
@@ -89,7 +89,8 @@ class GrammarWriter:
         arguments = []
         for key, part in properties(schema).items():
             part = part if isinstance(part, Mapping) else {}
-            if "string" not in allowed_types(schema, key):
+            quoted = "string" in allowed_types(schema, key)
+            if not quoted:
                 value = f"{self._json(field, {**shared, **part})} {self._literal(closing)}"
             elif isinstance(part.get("enum"), list) and part["enum"]:
                 spelled = (
@@ -99,7 +100,8 @@ class GrammarWriter:
             else:
                 value = self._text_until(closing)
             optional = "" if isinstance(required, list) and key in required else "?"
-            arguments.append(f"({self._literal(opening + key + middle)} {value}){optional}")
+            lead = opening + key + middle.replace(QUOTED, to_json(quoted))
+            arguments.append(f"({self._literal(lead)} {value}){optional}")
         return " ".join(arguments)
 
     def _json(self, field: str, schema: Schema, *, lenient: bool = True) -> str:
@@ -124,9 +126,12 @@ class GrammarWriter:
     def _text_until(self, closing: str) -> str:
         """Any text that ends with the first `closing`."""
         marker = closing.strip()
-        first, *_ = self._syntax.split(marker)
+        first, *others = self._syntax.split(marker)
         if first in self._syntax.stand_ins:  # no pattern matches a control token
             return f"{_ANY_TEXT} {self._literal(closing.lstrip())}"
+        if isinstance(first, str) and others and others[0] in self._syntax.stand_ins:
+            self._rules.append(f"TEXT{len(self._rules)}: {_ANY_TEXT} {json.dumps(first)}")
+            return f"TEXT{len(self._rules) - 1} {self._literal(closing.partition(first)[2])}"
         text = self._rule(f"{_ANY_TEXT} {json.dumps(marker)}", "[lazy]")
         return f"{text} {self._literal(closing.partition(marker)[2])}"
 

@@ -29,6 +29,8 @@ FAMILIES = {
     "MiniMax-M2": "MiniMax M2",
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": "DeepSeek V3",
     "deepseek-ai-DeepSeek-V3.1": "DeepSeek V3.1",
+    "deepseek-ai-DeepSeek-V3.2": "DeepSeek V3.2",
+    "deepseek-ai-DeepSeek-V4": "DeepSeek V4",
     "moonshotai-Kimi-K2": "Kimi K2",
     "Kimi-K2-Instruct": "Kimi K2",
     "Kimi-K2-Thinking": "Kimi K2",
@@ -55,7 +57,9 @@ TOOLS = [
 ]
 USER = {"role": "user", "content": "Go"}
 _ENDS = "</s> <|im_end|> <|eot_id|> <|end_of_text|> <｜end▁of▁sentence｜> <|call|> <|return|> [e~["
-_CONTROL = re.compile(r"<[|｜][\w▁\"]+[|｜]>|<\|\w+>|<\w+\|>|\[(?:TOOL_CALLS|ARGS|/?THINK)\]")
+_CONTROL = re.compile(
+    r"｜DSML｜|<[|｜][\w▁\"]+[|｜]>|<\|\w+>|<\w+\|>|\[(?:TOOL_CALLS|ARGS|/?THINK)\]"
+)
 
 
 def source(name):

@@ -32,7 +32,7 @@ def babble(name, seed, **options):
     request = model.prepare(**options).request
     matcher = request.grammar.start(vocabulary(name))
     endings = ['"', "</think>", "[/THINK]", "<|end|>", "</parameter>", "</arg_value>"]
-    endings += ['<|"|>', "<channel|>"]
+    endings += ['<|"|>', "<channel|>", "</｜DSML｜parameter>"]
     tokens, planned = [], []
     while not tokens or tokens[-1] not in request.end_tokens:
         logits = random.random(len(vocabulary(name).tokens)).astype(np.float32)
