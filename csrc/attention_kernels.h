@@ -11,15 +11,32 @@ constexpr int kMaxLatentRow = 640;
 constexpr int kMaxQueryRows = 128;  // in one AttentionTask
 constexpr int kNoWindow = 1 << 30;
 
-// A page of one KV head is its keys as [key_size][kPageTokens], then its values as
-// [kPageTokens][value_size]. A latent page is [kPageTokens][key_size]: values begin the keys.
+// Of a page's rows of one size. `row_bytes` in engine/kernels/cache_mode.py is its twin.
+[[gnu::always_inline]] constexpr int table_bytes(int size, int bits) {
+  return kPageTokens * (bits == 16 || size == 0 ? 2 * size : 2 + (size + 31) / 32 * 4 * bits);
+}
+
+// A page of one KV head is a table of keys as [key_columns][kPageTokens], then one of values as
+// [kPageTokens][value_columns]. A latent key begins with a row of the second, and its value begins
+// the key. In float16 that row is the whole key.
 struct KvHead {
   Half* first_page;
   size_t page_stride;
   int key_size;
   int value_size;
   bool latent;
-  const int32_t* pages;  // one sequence's
+  const int32_t* pages;                // one sequence's
+  int key_bits = 16, value_bits = 16;  // of the two tables
+
+  [[gnu::always_inline]] int value_columns() const {
+    return latent && value_bits == 16 ? key_size : value_size;
+  }
+  [[gnu::always_inline]] int key_columns() const {
+    return latent ? key_size - value_columns() : key_size;
+  }
+  [[gnu::always_inline]] int page_bytes() const {
+    return table_bytes(key_columns(), key_bits) + table_bytes(value_columns(), value_bits);
+  }
 };
 
 // Query rows that share a KV head, against a range of positions that starts on a page.
@@ -40,8 +57,13 @@ struct AttentionTask {
 };
 
 struct AttentionKernels {
+  // Slots of a quantised page share bytes, so only one thread at a time may write to a head's.
   void (*store_kv)(const KvHead&, int position, const float* key, const float* value);
+  // A quantised latent comes as `hadamard` left it, and the rotated key as it was.
   void (*load_latent)(const KvHead&, int position, float* out);
+  // Adjacent positions, which lie within one page on either side. Both have the same bits.
+  void (*copy_kv)(const KvHead& from, int position, int count, const KvHead& to, int place);
+  void (*hadamard)(float* x, int size);
   void (*attend)(AttentionTask&);
   void (*attend_amx)(AttentionTask&);  // for sizes that are multiples of 32, in a set with AMX
 };

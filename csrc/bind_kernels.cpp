@@ -199,16 +199,16 @@ void bind_program(nb::module_& module) {
           [](Program& program, OutArray qkv, int queries, int kv_heads, int size, float scale,
              bool interleaved, OptionalVector query_norm, OptionalVector key_norm, float eps,
              int window, OptionalVector sinks, bool norms_values, bool keys_are_values,
-             std::array<int, 2> rotary, Array<Half, 2> kv, Indices index, Indices sequence,
-             Array<const int32_t, 2> page_table, InArray rotation,
+             std::array<int, 2> rotary, std::array<int, 2> cache_bits, Array<Half, 2> kv,
+             Indices index, Indices sequence, Array<const int32_t, 2> page_table, InArray rotation,
              std::optional<Array<const int32_t, 2>> selected, int selected_group, OutArray out) {
             require(rotary[0] >= 0 && rotary[1] >= 0 &&
                         size_t(rotary[0]) + rotary[1] <= rotation.shape(1),
                     "the heads' angles must lie within the batch's");
             program.ops.emplace_back([=](Processor& cpu) {
-              const Heads heads{queries,     kv_heads,         size,           scale,
-                                interleaved, span(query_norm), span(key_norm), eps,
-                                window,      span(sinks),      norms_values,   keys_are_values};
+              const Heads heads{queries,          kv_heads,        size,      scale,  interleaved,
+                                span(query_norm), span(key_norm),  eps,       window, span(sinks),
+                                norms_values,     keys_are_values, cache_bits};
               const Batch batch{span(index),      span(sequence),
                                 rows(page_table), rows(rotation).columns(rotary[0], rotary[1]),
                                 rows(selected),   selected_group};
@@ -217,21 +217,21 @@ void bind_program(nb::module_& module) {
           },
           "qkv"_array, "queries"_a, "kv_heads"_a, "size"_a, "scale"_a, "interleaved"_a,
           "query_norm"_array.none(), "key_norm"_array.none(), "eps"_a, "window"_a,
-          "sinks"_array.none(), "norms_values"_a, "keys_are_values"_a, "rotary"_a, "kv"_array,
-          "index"_array, "sequence"_array, "page_table"_array, "rotation"_array,
+          "sinks"_array.none(), "norms_values"_a, "keys_are_values"_a, "rotary"_a, "cache_bits"_a,
+          "kv"_array, "index"_array, "sequence"_array, "page_table"_array, "rotation"_array,
           "selected"_array.none(), "selected_group"_a, "out"_array)
       .def(
           "latent_attention",
           [](Program& program, OutArray queries, OutArray latents, std::array<int, 5> sizes,
              float scale, bool interleaved, Array<const float, 1> norm, float eps, HeldMatrix keys,
-             HeldMatrix values, Array<Half, 2> kv, Indices index, Indices sequence,
-             Array<const int32_t, 2> page_table, InArray rotation,
+             HeldMatrix values, std::array<int, 2> cache_bits, Array<Half, 2> kv, Indices index,
+             Indices sequence, Array<const int32_t, 2> page_table, InArray rotation,
              std::optional<Array<const int32_t, 2>> selected, int selected_group, OutArray out) {
             program.ops.emplace_back([=](Processor& cpu) {
               const auto [count, plain, rotated, value, latent] = sizes;
-              const LatentHeads heads{count,  plain,       rotated,      value,
-                                      latent, scale,       interleaved,  span(norm),
-                                      eps,    keys.matrix, values.matrix};
+              const LatentHeads heads{count,  plain,       rotated,       value,
+                                      latent, scale,       interleaved,   span(norm),
+                                      eps,    keys.matrix, values.matrix, cache_bits};
               const Batch batch{span(index),    span(sequence), rows(page_table),
                                 rows(rotation), rows(selected), selected_group};
               latent_attention(cpu, rows(queries), rows(latents), heads, rows(kv), batch,
@@ -239,9 +239,9 @@ void bind_program(nb::module_& module) {
             });
           },
           "queries"_array, "latents"_array, "sizes"_a, "scale"_a, "interleaved"_a, "norm"_array,
-          "eps"_a, "keys"_a, "values"_a, "kv"_array, "index"_array, "sequence"_array,
-          "page_table"_array, "rotation"_array, "selected"_array.none(), "selected_group"_a,
-          "out"_array)
+          "eps"_a, "keys"_a, "values"_a, "cache_bits"_a, "kv"_array, "index"_array,
+          "sequence"_array, "page_table"_array, "rotation"_array, "selected"_array.none(),
+          "selected_group"_a, "out"_array)
       .def(
           "pool_keys",
           [](Program& program, InArray projected, HeldKeys keys, std::optional<OutArray> states,

@@ -14,14 +14,16 @@ class AmxAttention {
         kv_(task.kv),
         memory_(*static_cast<Memory*>(task.workspace)),
         key_steps_(kv_.key_size / kSide),
-        mix_stride_(kv_.value_size + 16) {}
+        mix_stride_(kv_.value_size + 16),
+        page_bytes_(kv_.page_bytes()) {}
 
   void run() {
     for (int row = 0; row < task_.rows; ++row) {
-      const float *query = task_.queries[row], scale = task_.scale * kLog2E;
-      for (int step = 0; step < key_steps_; ++step, query += kSide) {
-        queries(row)[step] =
-            narrow(load<Floats>(query) * scale, load<Floats>(query + kLanes) * scale);
+      float query[kMaxLatentRow];
+      prepare_query(task_, row, query);
+      for (int step = 0; step < key_steps_; ++step) {
+        const float* at = query + step * kSide;
+        queries(row)[step] = narrow(load<Floats>(at), load<Floats>(at + kLanes));
       }
       softmax_[row].begin(task_, row, mix(row));
     }
@@ -51,36 +53,78 @@ class AmxAttention {
     Words weights[kSide][kStretchSteps + 1];
     float scores[kSide][kStretch + 16];
     float mix[kMaxQueryRows * (kMaxLatentRow + 16)];
+    OpenTable table;
   };
   static_assert(sizeof(Memory) <= kWorkspaceBytes);
 
   Words* queries(int row) const { return memory_.queries + row * (key_steps_ + 1); }
   float* mix(int row) const { return memory_.mix + row * mix_stride_; }
 
-  INLINE static Floats floats_at(const Half* from) { return to_floats(load<Halves>(from)); }
+  INLINE static Floats scaled(const Half* from, Floats) { return floats_at(from); }
+  INLINE static Floats scaled(const int8_t* from, Floats scales) {
+    return floats_at(from) * scales;
+  }
+
+  // Of one row of the open table.
+  template <class T>
+  INLINE Floats scaled(const T* rows, int stride, int slot, int column) const {
+    const Floats scale = sizeof(T) == 1 ? splat(memory_.table.row_scale(slot)) : Floats{};
+    return scaled(rows + slot * stride + column, scale);
+  }
+
+  // Where the keys of kLanes positions go, from `at` into the stretch.
+  INLINE Words* key_squares(int at) const { return memory_.keys[at / kLanes * key_steps_]; }
 
   // The page `at` positions into a stretch. Only its first `used` slots belong to this sequence.
   void convert_page(int start, int at, int used) const {
-    const Half* page = keys_at(kv_, start + at);
+    OpenTable& table = memory_.table;
+    table.open(keys_at(kv_, start + at));
+    table.with_elements([&](const auto* keys) INLINED { convert_keys(keys, at); });
+    table.open(values_at(kv_, start + at));
+    table.with_elements([&](const auto* rows) INLINED {
+      if (kv_.latent) convert_latent_keys(rows, at);
+      convert_values(rows, at, used);
+    });
+  }
+
+  template <class T>
+  void convert_keys(const T* keys, int at) const {
+    const int size = kv_.key_columns();
+    for (int slot = 0; size && slot < kPageTokens; slot += kLanes) {
+      Words* out = key_squares(at + slot) + (kv_.key_size - size) / 2;
+      const Floats scales = sizeof(T) == 1 ? load<Floats>(memory_.table.scales() + slot) : Floats{};
+      const auto column = [&](int i) INLINED {
+        return rounded_top(scaled(keys + i * kPageTokens + slot, scales));
+      };
+      for (int i = 0; i < size; i += 2) out[i / 2] = pair_tops(column(i), column(i + 1));
+    }
+  }
+
+  template <class T>
+  void convert_latent_keys(const T* rows, int at) const {
+    const int size = kv_.value_columns();
     for (int slot = 0; slot < kPageTokens; slot += kLanes) {
-      Words* out = memory_.keys[(at + slot) / kLanes * key_steps_];
-      if (kv_.latent) {
-        convert_latent_keys(page + slot * kv_.key_size, out);
-        continue;
-      }
-      for (int pair = 0; pair < kv_.key_size / 2; ++pair) {
-        const Half* keys = page + 2 * pair * kPageTokens + slot;
-        out[pair] =
-            pair_tops(rounded_top(floats_at(keys)), rounded_top(floats_at(keys + kPageTokens)));
+      Words* out = key_squares(at + slot);
+      for (int column = 0; column < size; column += kSide, out += kLanes) {
+        Words pairs[kLanes];
+        UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+          pairs[lane] = narrow(scaled(rows, size, slot + lane, column),
+                               scaled(rows, size, slot + lane, column + kLanes));
+        }
+        transpose_square([&](int lane) INLINED { return pairs + lane; },
+                         [&](int i, Words pair) INLINED { out[i] = pair; });
       }
     }
-    const Half* values = values_of(kv_, page);
-    const int stride = value_stride(kv_);
+  }
+
+  template <class T>
+  void convert_values(const T* rows, int at, int used) const {
+    const int stride = kv_.value_columns();
     for (int slot = 0; slot < kPageTokens; slot += 2) {
       const int pair = (at + slot) / 2;
       for (int column = 0; column < kv_.value_size; column += kLanes) {
         const auto value = [&](int of) INLINED {
-          return of < used ? rounded_top(floats_at(values + of * stride + column)) : Words{};
+          return of < used ? rounded_top(scaled(rows, stride, of, column)) : Words{};
         };
         memory_.values[column / kLanes][pair / kLanes][pair % kLanes] =
             pair_tops(value(slot), value(slot + 1));
@@ -88,25 +132,13 @@ class AmxAttention {
     }
   }
 
-  void convert_latent_keys(const Half* rows, Words* out) const {
-    for (int column = 0; column < kv_.key_size; column += kSide, out += kLanes) {
-      Words pairs[kLanes];
-      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-        const Half* key = rows + lane * kv_.key_size + column;
-        pairs[lane] = narrow(floats_at(key), floats_at(key + kLanes));
-      }
-      transpose_square([&](int lane) INLINED { return pairs + lane; },
-                       [&](int i, Words pair) INLINED { out[i] = pair; });
-    }
-  }
-
   // A few more lines of the next stretch.
   INLINE void fetch_ahead() {
     if (next_ >= task_.end) return;
-    const Half* at = keys_at(kv_, next_) + fetched_;
-    UNROLL for (int line = 0; line < 4; ++line) __builtin_prefetch(at + 32 * line, 0, 2);
-    fetched_ += 128;
-    if (fetched_ < kPageTokens * (kv_.key_size + (kv_.latent ? 0 : kv_.value_size))) return;
+    const uint8_t* at = page_at(kv_, next_) + fetched_;
+    UNROLL for (int line = 0; line < 4; ++line) __builtin_prefetch(at + 64 * line, 0, 2);
+    fetched_ += 256;
+    if (fetched_ < page_bytes_) return;
     fetched_ = 0;
     next_ = (next_ + kPageTokens - task_.begin) % kStretch ? next_ + kPageTokens : task_.end;
   }
@@ -138,8 +170,8 @@ class AmxAttention {
   AttentionTask& task_;
   const KvHead kv_;
   Memory& memory_;
-  int key_steps_, mix_stride_;
-  int next_ = 0, fetched_ = 0;  // the page that is being prefetched, and how many halves of it
+  int key_steps_, mix_stride_, page_bytes_;
+  int next_ = 0, fetched_ = 0;  // the page that is being prefetched, and how many bytes of it
   RunningSoftmax softmax_[kMaxQueryRows];
   SquareSums tiles_;
 };

@@ -9,6 +9,7 @@ constexpr std::nullptr_t attend_amx{};
 
 namespace windlass::WINDLASS_ISA {
 
-extern const AttentionKernels kAttentionKernels{store_kv, load_latent, attend, attend_amx};
+extern const AttentionKernels kAttentionKernels{store_kv, load_latent, copy_kv,
+                                                hadamard, attend,      attend_amx};
 
 }  // namespace windlass::WINDLASS_ISA

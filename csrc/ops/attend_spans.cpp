@@ -216,6 +216,19 @@ std::vector<Span> spans_of(const Batch& batch, int tokens, int pages, int window
   return spans;
 }
 
+std::vector<Span> pieces_to_store(const KvCache& kv, const Batch& batch,
+                                  std::span<const Span> spans) {
+  // A cache line of transposed keys, or all the slots that share bytes.
+  const int unit = kv.key_bits == 16 && kv.value_bits == 16 ? 32 : kPageTokens;
+  std::vector<Span> pieces;
+  for (const auto [first, count] : spans) {
+    for (int token = first; token < first + count; token += pieces.back().count) {
+      pieces.push_back({token, std::min(unit - batch.index[token] % unit, first + count - token)});
+    }
+  }
+  return pieces;
+}
+
 int rows_per_attention_task(const Processor& cpu, int rows) {
   // AMX converts each page first, which takes many rows to repay.
   if (cpu.kernels.has_amx()) return kMaxQueryRows;

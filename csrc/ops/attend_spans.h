@@ -31,6 +31,15 @@ struct KvCache {
   int heads, key_size, value_size;
   bool latent;
   int window = kNoWindow;
+  int key_bits = 16, value_bits = 16;  // as in KvHead
+
+  // Whether the pages have just the room that the rest calls for.
+  bool is_consistent() const {
+    const auto known = [](int bits) { return bits == 16 || (bits >= 2 && bits <= 8); };
+    const KvHead head{nullptr, 0, key_size, value_size, latent, nullptr, key_bits, value_bits};
+    return known(key_bits) && known(value_bits) &&
+           pages.width * sizeof(Half) == size_t(heads) * head.page_bytes();
+  }
 
   KvHead head_for(const Batch& batch, int token, int head) const {
     return {pages.data + head * (pages.width / heads),
@@ -38,9 +47,14 @@ struct KvCache {
             key_size,
             value_size,
             latent,
-            batch.page_table[batch.sequence[token]]};
+            batch.page_table[batch.sequence[token]],
+            key_bits,
+            value_bits};
   }
 };
+
+// The spans, cut so that different threads may store different pieces.
+std::vector<Span> pieces_to_store(const KvCache&, const Batch&, std::span<const Span>);
 
 // How many query rows of a KV head to give one AttentionTask, of `rows` in all.
 int rows_per_attention_task(const Processor&, int rows);

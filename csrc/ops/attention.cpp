@@ -9,17 +9,18 @@ void attention(Processor& cpu, Output qkv, const Heads& heads, Rows<Half> kv, co
   require(heads.kv > 0 && heads.queries > 0 && heads.queries % heads.kv == 0 && size > 0 &&
               size % kHeadSizeUnit == 0 && size <= kMaxHeadSize,
           "heads must come in equal groups, with a size that is a multiple of 16 up to 512");
+  const auto [key_bits, value_bits] = heads.cache_bits;
+  const int window = heads.window ? heads.window : kNoWindow;
+  const KvCache cache{kv, heads.kv, size, size, false, window, key_bits, value_bits};
   require(qkv.width == (heads.queries + (heads.keys_are_values ? 1 : 2) * heads.kv) * size &&
-              out.is(tokens, heads.queries * size) &&
-              kv.width == heads.kv * 2 * kPageTokens * size &&
+              out.is(tokens, heads.queries * size) && cache.is_consistent() &&
               heads.query_norm.size() == heads.key_norm.size() &&
               (heads.key_norm.empty() || std::ssize(heads.key_norm) == size) &&
               (heads.sinks.empty() || std::ssize(heads.sinks) == heads.queries) &&
               heads.window >= 0 && batch.rotation.width <= size,
           "attention's buffers must match its heads");
-  const KvCache cache{kv, heads.kv, size, size, false, heads.window ? heads.window : kNoWindow};
   const std::vector<Span> spans = spans_of(batch, tokens, kv.count, cache.window);
-  const SelectedRows selected(cache, batch);
+  const SelectedRows selected(*cpu.kernels.attention, cache, batch);
   const std::vector<float> ones(heads.norms_values ? size : 0, 1.0f);
 
   const int group = heads.queries / heads.kv;
@@ -38,13 +39,11 @@ void attention(Processor& cpu, Output qkv, const Heads& heads, Rows<Half> kv, co
     cpu.kernels.attention->store_kv(cache.head_for(batch, token, kv_head), batch.index[token], key,
                                     value);
   };
-  constexpr int kStoreTokens = 32;  // a cache line of transposed keys
-  const int stores = divide_up(tokens, kStoreTokens);
+  const std::vector<Span> pieces = pieces_to_store(cache, batch, spans);
+  const int stores = static_cast<int>(pieces.size());
   cpu.pool.run(heads.kv * stores, [&](int task, int) {
-    const int first = task % stores * kStoreTokens;
-    for (int token = first; token < std::min(first + kStoreTokens, tokens); ++token) {
-      prepare(token, task / stores);
-    }
+    const auto [first, count] = pieces[task % stores];
+    for (int token = first; token < first + count; ++token) prepare(token, task / stores);
   });
   attend_spans(cpu, qkv.columns(0, out.width), heads.scale, cache, batch, spans, out, heads.sinks,
                &selected);

@@ -111,6 +111,10 @@ class Expansion {
     for (int i = 0; i < heads_.value; ++i) {
       values.format->dequantise(values, head * heads_.value + i, weights_[heads_.plain + i]);
     }
+    // To match quantised latents, of which there are far more than of these rows.
+    for (int i = 0; step_.cache.value_bits < 16 && i < weights_.count; ++i) {
+      kernels_.attention->hadamard(weights_[i], heads_.latent);
+    }
   }
 
   void expand(int first_position, int count) const {
@@ -174,7 +178,7 @@ void expand(const LatentStep& step, Span span) {
   });
 }
 
-void check_shapes(Output queries, Output latents, const LatentHeads& heads, Rows<Half> kv,
+void check_shapes(Output queries, Output latents, const LatentHeads& heads, const KvCache& cache,
                   const Batch& batch, Output out) {
   const auto fits = [](int size, int unit, int most) {
     return size > 0 && size % unit == 0 && size <= most;
@@ -187,27 +191,28 @@ void check_shapes(Output queries, Output latents, const LatentHeads& heads, Rows
           "latent heads' sizes must be multiples of 32, with keys and values of at most 512 and "
           "cached rows of at most 640");
   const int tokens = queries.count, row = heads.latent + heads.rotated;
-  require(queries.width == heads.queries * (heads.plain + heads.rotated) &&
-              latents.count == tokens && latents.width >= row &&
-              out.is(tokens, heads.queries * heads.value) && kv.width == kPageTokens * row &&
-              (!heads.rotated || batch.rotation.width == heads.rotated) &&
-              std::ssize(heads.latent_norm) == heads.latent &&
-              heads.keys.rows == heads.queries * heads.latent &&
-              heads.keys.columns == heads.plain && heads.values.rows == out.width &&
-              heads.values.columns == heads.latent,
-          "latent attention's buffers and weights must match its heads");
+  require(
+      queries.width == heads.queries * (heads.plain + heads.rotated) && latents.count == tokens &&
+          latents.width >= row && out.is(tokens, heads.queries * heads.value) &&
+          cache.is_consistent() && (!heads.rotated || batch.rotation.width == heads.rotated) &&
+          std::ssize(heads.latent_norm) == heads.latent &&
+          heads.keys.rows == heads.queries * heads.latent && heads.keys.columns == heads.plain &&
+          heads.values.rows == out.width && heads.values.columns == heads.latent,
+      "latent attention's buffers and weights must match its heads");
 }
 
 }  // namespace
 
 void latent_attention(Processor& cpu, Output queries, Output latents, const LatentHeads& heads,
                       Rows<Half> kv, const Batch& batch, Output out) {
-  check_shapes(queries, latents, heads, kv, batch, out);
+  const int bits = heads.cache_bits[0], width = heads.latent + heads.rotated;
+  const KvCache cache{kv, 1, width, heads.latent, true, kNoWindow, std::max(bits, 8), bits};
+  check_shapes(queries, latents, heads, cache, batch, out);
   const std::vector<Span> spans = spans_of(batch, queries.count, kv.count);
-  const KvCache cache{kv, 1, heads.latent + heads.rotated, heads.latent, true};
-  const SelectedRows selected(cache, batch);
+  const SelectedRows selected(*cpu.kernels.attention, cache, batch);
   const LatentStep step{cpu, queries, heads, cache, batch, out, selected};
 
+  const Output rows = latents.columns(latents.width - width, width);
   cpu.each_row(queries.count, heads.queries * heads.rotated, [&](int token) {
     const auto rotate = [&](float* at) {
       cpu.kernels.rotate(at, batch.rotation[token], heads.rotated / 2, heads.interleaved);
@@ -215,10 +220,17 @@ void latent_attention(Processor& cpu, Output queries, Output latents, const Late
     for (int head = 0; head < heads.queries; ++head) {
       rotate(queries[token] + head * step.query_size() + heads.plain);
     }
-    float* row = latents[token] + latents.width - cache.key_size;
+    float* row = rows[token];
     cpu.kernels.rms_norm(row, heads.latent_norm.data(), heads.eps, heads.latent, row);
     rotate(row + heads.latent);
-    cpu.kernels.attention->store_kv(cache.head_for(batch, token, 0), batch.index[token], row, row);
+  });
+  const std::vector<Span> pieces = pieces_to_store(cache, batch, spans);
+  cpu.pool.run(static_cast<int>(pieces.size()), [&](int piece, int) {
+    const auto [first, count] = pieces[piece];
+    const KvHead cached = cache.head_for(batch, first, 0);
+    for (int token = first; token < first + count; ++token) {
+      cpu.kernels.attention->store_kv(cached, batch.index[token], rows[token], rows[token]);
+    }
   });
 
   // Absorbed queries are large, so only a wave of adjacent tokens is made at a time.

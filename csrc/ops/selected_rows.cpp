@@ -3,27 +3,6 @@
 #include <functional>
 
 namespace windlass {
-namespace {
-
-Half* page_at(const KvHead& kv, int position) {
-  return kv.first_page + kv.pages[position / kPageTokens] * kv.page_stride;
-}
-
-// Adjacent rows, which lie within one page on either side.
-void copy_rows(const KvHead& from, int position, int count, const KvHead& to, int place) {
-  const Half* source = page_at(from, position);
-  Half* target = page_at(to, place);
-  const int slot = position % kPageTokens, new_slot = place % kPageTokens;
-  if (!from.latent) {
-    for (int i = 0; i < from.key_size; ++i, source += kPageTokens, target += kPageTokens) {
-      for (int row = 0; row < count; ++row) target[new_slot + row] = source[slot + row];
-    }
-  }
-  const int width = from.latent ? from.key_size : from.value_size;
-  std::copy_n(source + slot * width, count * width, target + new_slot * width);
-}
-
-}  // namespace
 
 void check_selection(const Batch& batch) {
   const int group = batch.selected_group;
@@ -39,8 +18,9 @@ void check_selection(const Batch& batch) {
   }
 }
 
-SelectedRows::SelectedRows(const KvCache& cache, const Batch& batch)
-    : cache_(cache), batch_(batch), group_(batch.selected_group) {
+SelectedRows::SelectedRows(const AttentionKernels& kernels, const KvCache& cache,
+                           const Batch& batch)
+    : kernels_(kernels), cache_(cache), batch_(batch), group_(batch.selected_group) {
   if (!group_) return;
   check_selection(batch);
   require(kPageTokens % group_ == 0 && cache.window == kNoWindow,
@@ -58,7 +38,7 @@ void SelectedRows::copy(int token, int head, int first, int count, const KvHead&
     const int number = (first + place) / group_;
     const int chosen = number < batch_.selected.width ? batch_.selected[token][number]
                                                       : (batch_.index[token] + 1) / group_;
-    copy_rows(from, chosen * group_, std::min(group_, count - place), out, place);
+    kernels_.copy_kv(from, chosen * group_, std::min(group_, count - place), out, place);
   }
 }
 

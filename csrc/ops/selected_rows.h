@@ -9,12 +9,13 @@ namespace windlass {
 class SelectedRows final : public Gathering {
  public:
   // Throws unless the batch's selection is in order, and lies within what each token sees.
-  SelectedRows(const KvCache&, const Batch&);
+  SelectedRows(const AttentionKernels&, const KvCache&, const Batch&);
 
   int count(int token) const override;
   void copy(int token, int head, int first, int count, const KvHead& out) const override;
 
  private:
+  const AttentionKernels& kernels_;
   const KvCache& cache_;
   const Batch& batch_;
   int group_;

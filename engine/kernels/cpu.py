@@ -152,11 +152,7 @@ class CpuOps:
     def kv_pages(self, pages: int, heads: Heads | LatentHeads | Pooling) -> np.ndarray:
         if isinstance(heads, Pooling):
             return self.allocate((pages, heads.page_keys * heads.size), "uint16")
-        if isinstance(heads, LatentHeads):
-            width = heads.latent + heads.rotated
-        else:
-            width = heads.kv * 2 * heads.size
-        return self.allocate((pages, PAGE_TOKENS * width), "uint16")
+        return self.allocate((pages, PAGE_TOKENS * heads.token_bytes // 2), "uint16")
 
     def matrix_from(self, data: np.ndarray, format: Format, shape: Sequence[int]) -> native.Matrix:
         """A matrix on those very bytes, which it keeps alive."""
@@ -303,6 +299,7 @@ class CpuOps:
             heads.norms_values,
             heads.keys_are_values,
             (rotary.start, len(rotary)),
+            (heads.cache.keys, heads.cache.values),
             kv,
             batch.index,
             batch.sequence,
@@ -332,6 +329,7 @@ class CpuOps:
             heads.eps,
             heads.keys,
             heads.values,
+            (heads.cache.keys, heads.cache.values),
             kv,
             batch.index,
             batch.sequence,

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from engine.kernels.cache_mode import UNQUANTISED, CacheMode
 from engine.kernels.residual_ops import ResidualOps
 from engine.weights import StoredTensor
 
@@ -99,6 +100,11 @@ class Heads:
     # Unless this is 0, a token attends only to the groups of so many tokens that Batch.selected
     # names, and to its unfinished group. It divides PAGE_TOKENS, and goes with no window.
     selected_group: int = 0
+    cache: CacheMode = UNQUANTISED
+
+    @property
+    def token_bytes(self) -> int:
+        return self.kv * self.cache.head_bytes(self.size)
 
     @property
     def row_width(self) -> int:
@@ -125,6 +131,11 @@ class LatentHeads:
     keys: Matrix  # [queries * latent, plain]
     values: Matrix  # [queries * value, latent]
     selected_group: int = 0  # as in Heads
+    cache: CacheMode = UNQUANTISED
+
+    @property
+    def token_bytes(self) -> int:
+        return self.cache.latent_bytes(self.latent, self.rotated)
 
 
 @dataclass(frozen=True)
@@ -357,7 +368,7 @@ class Ops(Protocol):
         """
 
     def kv_pages(self, pages: int, heads: Heads | LatentHeads | Pooling) -> KvPages:
-        """Room for the float16 keys and values of `pages` times PAGE_TOKENS tokens.
+        """Room for the keys and values of `pages` times PAGE_TOKENS tokens.
 
         It is a Buffer with a row for each page, so that pages can be copied out and back.
         """

@@ -11,6 +11,7 @@ import gguf
 import numpy as np
 
 from engine.formats import OWN_FORMATS, Format, decode_own
+from engine.kernels.cache_mode import FLOAT16, top_level, widest_step
 from engine.kernels.ops import Gating, LatentHeads
 from engine.weights import StoredTensor
 
@@ -130,6 +131,24 @@ def rotate(x: np.ndarray, frequencies: Sequence[float], interleaved: bool) -> np
     return out
 
 
+def cached(rows: np.ndarray, bits: int) -> np.ndarray:
+    """Keys, values or latents, as they come back from KV with so many bits."""
+    size = rows.shape[-1]
+    if bits == FLOAT16 or size == 0:
+        return rows
+    transform = np.eye(size // (size & -size))
+    while len(transform) < size:
+        transform = np.kron(transform, [[1, 1], [1, -1]]) / math.sqrt(2)
+    x, top = rows @ transform, top_level(bits)
+    squares = np.square(x).sum(-1, keepdims=True)
+    step = np.abs(x).max(-1, keepdims=True) * 2 / (top + 1)
+    if widest_step(bits):
+        step = np.minimum(step, widest_step(bits) * np.sqrt(squares / size))
+    levels = np.clip(np.rint(x / (step + 1e-30) + top / 2), 0, top) - top / 2
+    scales = squares / ((x * levels).sum(-1, keepdims=True) + 1e-30)
+    return np.asarray(levels * scales @ transform)
+
+
 def attend(
     queries: np.ndarray,
     keys: np.ndarray,
@@ -156,11 +175,13 @@ def latent_attention(
     """Over a whole sequence, expanded into heads. The weights in `heads` are numpy arrays."""
     tokens, count = len(queries), heads.queries
     latent, shared = np.split(latents[:, -heads.latent - heads.rotated :], [heads.latent], axis=1)
-    latent = rms_norm(latent, heads.latent_norm, heads.eps)
+    latent = cached(rms_norm(latent, heads.latent_norm, heads.eps), heads.cache.keys)
     plain, turned = np.split(queries.reshape(tokens, count, -1), [heads.plain], axis=2)
     queries = np.dstack([plain, rotate(turned, frequencies, heads.interleaved)])
     own_keys = (latent @ heads.keys.reshape(count, heads.latent, -1)).transpose(1, 0, 2)
-    shared = rotate(shared[:, None], frequencies, heads.interleaved)
+    shared = cached(
+        rotate(shared[:, None], frequencies, heads.interleaved), heads.cache.rotated_bits
+    )
     keys = np.dstack([own_keys, np.repeat(shared, count, axis=1)])
     return attend(queries, keys, (latent @ heads.values.T).reshape(tokens, count, -1), heads.scale)
 

@@ -5,6 +5,7 @@ import pytest
 
 from engine.formats import FORMATS
 from engine.kernels import reference
+from engine.kernels.cache_mode import UNQUANTISED
 from engine.kernels.ops import PAGE_TOKENS, Batch, Heads, LatentHeads
 from engine.layers.decoder import Rotary
 from engine.runtime.rotations import Rotations
@@ -69,6 +70,7 @@ def attend(qkv, heads, frequencies):
         q = reference.rms_norm(q, heads.query_norm, EPS)
         k = reference.rms_norm(k, heads.key_norm, EPS)
     q, k = (reference.rotate(x, frequencies, heads.interleaved) for x in (q, k))
+    k, v = reference.cached(k, heads.cache.keys), reference.cached(v, heads.cache.values)
     return reference.attend(q, k, v, heads.scale, heads.window, heads.sinks)
 
 
@@ -128,26 +130,14 @@ def test_normed_values_that_may_be_the_keys(bench, size, keys_are_values):
     assert error < (2e-2 if bench.on_amx else 5e-3)
 
 
-# Sizes are those of LatentHeads: queries, plain, rotated, value, latent. `before` is the number of
-# columns of `latents` that belong to something else.
-@pytest.mark.parametrize(
-    ("sizes", "before", "formats", "interleaved", "steps"),
-    [
-        ((4, 32, 16, 32, 64), 0, ("F32", "F32"), True, [(1, 0), (1, 1), (3, 5), (70, 1), (9, 30)]),
-        ((3, 64, 32, 32, 96), 32, ("BF16", "F16"), False, [(0, 63), (0, 2), (1, 1), (40, 0)]),
-        ((1, 32, 16, 64, 32), 0, ("F16", "F16"), True, [(300, 0), (300, 1), (8, 0), (1, 1)]),
-        ((21, 32, 16, 32, 32), 64, ("Q8_0", "Q4_0"), True, [(2, 20), (1, 1)]),
-        ((2, 128, 64, 128, 512), 96, ("Q5_0", "Q4_K"), True, [(66, 0), (1, 0), (2, 2)]),
-        ((2, 32, 0, 32, 64), 0, ("F16", "F16"), True, [(20, 1), (1, 1)]),
-    ],
-    ids=["ragged", "odd", "long", "many-heads", "full-size-heads", "unrotated"],
-)
-def test_latent_attention(bench, sizes, before, formats, interleaved, steps):
+def latent_error(bench, sizes, before, formats, interleaved, steps, cache=UNQUANTISED):
     count, plain, rotated, value, latent = sizes
     keys, key_weights = bench.tensor(formats[0], count * latent, plain)
     values, value_weights = bench.tensor(formats[1], count * value, latent)
     norm, scale = 1 + bench.normal(latent) / 4, 1.5 * (latent + rotated) ** -0.5
-    heads = LatentHeads(*sizes, scale, interleaved, norm, EPS, key_weights, value_weights)
+    heads = LatentHeads(
+        *sizes, scale, interleaved, norm, EPS, key_weights, value_weights, cache=cache
+    )
     sequences = Sequences(bench, steps, rotated or 16)
     queries = bench.normal(2, sequences.length, count * (plain + rotated))
     latents = bench.normal(2, sequences.length, before + latent + rotated)
@@ -163,7 +153,25 @@ def test_latent_attention(bench, sizes, before, formats, interleaved, steps):
         heads, latent_norm=bench.put(norm), keys=ops.matrix(keys), values=ops.matrix(values)
     )
 
-    error = sequences.worst_error(ops.latent_attention, [queries, latents], heads, expected)
+    return sequences.worst_error(ops.latent_attention, [queries, latents], heads, expected)
+
+
+# Sizes are those of LatentHeads: queries, plain, rotated, value, latent. `before` is the number of
+# columns of `latents` that belong to something else.
+@pytest.mark.parametrize(
+    ("sizes", "before", "formats", "interleaved", "steps"),
+    [
+        ((4, 32, 16, 32, 64), 0, ("F32", "F32"), True, [(1, 0), (1, 1), (3, 5), (70, 1), (9, 30)]),
+        ((3, 64, 32, 32, 96), 32, ("BF16", "F16"), False, [(0, 63), (0, 2), (1, 1), (40, 0)]),
+        ((1, 32, 16, 64, 32), 0, ("F16", "F16"), True, [(300, 0), (300, 1), (8, 0), (1, 1)]),
+        ((21, 32, 16, 32, 32), 64, ("Q8_0", "Q4_0"), True, [(2, 20), (1, 1)]),
+        ((2, 128, 64, 128, 512), 96, ("Q5_0", "Q4_K"), True, [(66, 0), (1, 0), (2, 2)]),
+        ((2, 32, 0, 32, 64), 0, ("F16", "F16"), True, [(20, 1), (1, 1)]),
+    ],
+    ids=["ragged", "odd", "long", "many-heads", "full-size-heads", "unrotated"],
+)
+def test_latent_attention(bench, sizes, before, formats, interleaved, steps):
+    error = latent_error(bench, sizes, before, formats, interleaved, steps)
 
     # What is rounded to int8 depends on whether the back end absorbs or expands.
     assert error < (3e-2 if FORMATS[formats[0]].quantised or bench.on_amx else 5e-3)

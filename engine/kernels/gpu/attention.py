@@ -1,6 +1,7 @@
 """Attention over pages: split-KV decoding for short spans, flash attention for long ones.
 
-KV is float16 [pages, key heads then value heads, PAGE_TOKENS, size].
+A page is a table of keys and one of values for each KV head: see `kv_tables`. If both are float16,
+all heads' keys come first. Else each head's two tables lie together.
 """
 
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from engine.kernels.cache_mode import UNQUANTISED
+from engine.kernels.gpu.kv_tables import encode, load_table, spread, store_encoded, table_halves
 from engine.kernels.gpu.launch import Launch, launch
 from engine.kernels.gpu.memory import Workspace
 from engine.kernels.gpu.operands import Operand, store_operand, to_half
@@ -51,12 +54,16 @@ class Shape:
     first_value: int  # among the heads of a projected row
     first_angle: int
     angles: int  # in a row of Batch.rotation
+    key_bits: int
+    value_bits: int
+    quantised: bool
 
     @staticmethod
     def of(h: Heads, angles: int) -> "Shape":
         rotary, first_value = h.rotary or range(angles), h.row_width // h.size - h.kv
         sizes = h.queries, h.kv, h.size, len(rotary) // 2, h.interleaved
-        return Shape(*sizes, h.window, h.norms_values, first_value, rotary.start, angles)
+        cache = h.cache.keys, h.cache.values, h.cache != UNQUANTISED
+        return Shape(*sizes, h.window, h.norms_values, first_value, rotary.start, angles, *cache)
 
 
 class Projected(NamedTuple):
@@ -79,10 +86,26 @@ class Splits(NamedTuple):
 
 @triton.jit
 def _place(
-    kv: tl.tensor, page: tl.tensor, head: tl.tensor, index: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
-    """Where a head's key lies for this index of a sequence."""
-    return kv + ((page.to(tl.int64) * (2 * S.kv) + head) * PAGE + index % PAGE.value) * S.size
+    kv: tl.tensor,
+    page: tl.tensor,
+    head: tl.tensor,
+    index: tl.tensor,
+    onward: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """The table and the slots of a head's keys, so many places after this index of a sequence."""
+    if S.quantised:
+        BOTH: tl.constexpr = table_halves(S.size, S.key_bits) + table_halves(S.size, S.value_bits)
+        place = kv + (page.to(tl.int64) * S.kv + head) * BOTH, index % PAGE.value + onward
+    else:
+        row = (page.to(tl.int64) * (2 * S.kv) + head) * PAGE + index % PAGE.value
+        place = kv + row * S.size, onward
+    return place
+
+
+@triton.jit
+def _values_table(keys: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return keys + table_halves(S.size, S.key_bits) * (1 if S.quantised else S.kv)
 
 
 @triton.jit
@@ -102,24 +125,36 @@ def _prepared(
 
 @triton.jit
 def _new_rows(x: Projected, token: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """One KV head's keys and values for some of the step's tokens."""
+    """One KV head's keys and values for some of the step's tokens, encoded."""
     values = load_rows(_start(x, token, S.first_value + head, S), None, S.size)
     if S.norms_values:
         values = values.to(tl.float32)
         values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / S.size + x.eps)
-    return to_half(_prepared(x, token, S.queries + head, x.key_norm, S)), to_half(values)
+    keys = _prepared(x, token, S.queries + head, x.key_norm, S)
+    return encode(keys, S.size, S.key_bits), encode(values, S.size, S.value_bits)
 
 
 @triton.jit
-def _store(places: tl.tensor, rows: tl.tuple, wanted: tl.tensor, S: tl.constexpr) -> None:
-    store_rows(places, rows[0], wanted, S.size)
-    store_rows(places + S.kv * PAGE * S.size, rows[1], wanted, S.size)
+def _queries(x: Projected, token: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return spread(_prepared(x, token, head, x.query_norm, S), S.size, S.key_bits)
 
 
 @triton.jit
-def _load(places: tl.tensor, wanted: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    keys = load_rows(places, wanted, S.size)
-    return keys, load_rows(places + S.kv * PAGE * S.size, wanted, S.size)
+def _finish(state: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    means, weights = finish(state)
+    return spread(means, S.size, S.value_bits), weights
+
+
+@triton.jit
+def _store(place: tl.tuple, rows: tl.tuple, wanted: tl.tensor, S: tl.constexpr) -> None:
+    store_encoded(place[0], place[1], rows[0], wanted, S.size, S.key_bits)
+    store_encoded(_values_table(place[0], S), place[1], rows[1], wanted, S.size, S.value_bits)
+
+
+@triton.jit
+def _load(place: tl.tuple, wanted: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    keys = load_table(place[0], place[1], wanted, S.size, S.key_bits)
+    return keys, load_table(_values_table(place[0], S), place[1], wanted, S.size, S.value_bits)
 
 
 @triton.jit
@@ -166,7 +201,7 @@ def _attend(
     key = tl.arange(0, KEYS)
     page = tl.load(pages + first // PAGE, first <= last, 0)
     for start in range(first, last + 1, stride):
-        at = _place(kv, page, head, start, S) + key * S.size
+        at = _place(kv, page, head, start, key, S)
         # A step ahead, so that the keys' loads can be pipelined.
         page = tl.load(pages + (start + stride) // PAGE, start + stride <= last, 0)
         if limits is None:
@@ -196,7 +231,7 @@ def store_kv_kernel(
     rows = tl.minimum(token, stop - 1)
     own = tl.load(index + rows)
     page = tl.load(table + tl.load(sequence + rows) * table_width + own // PAGE)
-    _store(_place(kv, page, head, own, S), _new_rows(x, rows, head, S), token < stop, S)
+    _store(_place(kv, page, head, own, 0 * own, S), _new_rows(x, rows, head, S), token < stop, S)
 
 
 @triton.jit(do_not_specialize=["start", "stop", *BATCH])
@@ -221,7 +256,7 @@ def prefill_kernel(
     first = start + (tl.num_programs(1) - 1 - tl.program_id(1)) * TILE.queries
     token = first + tl.arange(0, TILE.queries)
     rows, least = tl.minimum(token, stop - 1), tl.load(index + first)
-    query = to_half(_prepared(x, rows, head, x.query_norm, S))
+    query = to_half(_queries(x, rows, head, S))
     source = kv, table + tl.load(sequence + first) * table_width, head // (S.queries // S.kv)
     begin, stride = split * TILE.keys, splits * TILE.keys
     state = empty_softmax(TILE.queries, S.size)
@@ -235,7 +270,7 @@ def prefill_kernel(
         state = _attend(state, query, None, source, (begin, edge - 1, stride), scale, S, TILE.keys)
     blocks = edge, least + tl.minimum(TILE.queries, stop - first) - 1, stride
     state = _attend(state, query, least + rows - first, source, blocks, scale, S, TILE.keys)
-    means, weights = finish(state)
+    means, weights = _finish(state, S)
     if splits == 1:
         column = head * S.size
         store_operand(out, means, token, token < stop, column, column + S.size, S.queries * S.size)
@@ -277,12 +312,13 @@ def decode_kernel(
         new = tl.load(sequence + token - back, back <= token, -1) == own_sequence
         state = empty_softmax(member.shape[0], S.size)
         if split == 0:
-            place = _place(kv, tl.load(pages + last // PAGE), kv_head, last, S)
+            place = _place(kv, tl.load(pages + last // PAGE), kv_head, last, 0 * back, S)
             await_inputs()
-            floats = _prepared(x, token + 0 * member, head, x.query_norm, S)
+            floats = _queries(x, token + 0 * member, head, S)
             keys, values = _new_rows(x, tl.maximum(token - back, 0), kv_head, S)
-            _store(place + 0 * back, (keys, values), back == 0, S)
-            recent = keys, tl.where(new[:, None], values, 0.0)  # another sequence may hold a NaN
+            _store(place, (keys, values), back == 0, S)
+            # Another sequence may hold a NaN.
+            recent = keys[0], tl.where(new[:, None], values[0], 0.0)
             if S.window:
                 new &= back < S.window
             if x.sinks is not None:
@@ -290,10 +326,10 @@ def decode_kernel(
             state = _fold(state, to_half(floats), recent, new[None, :], scale)
         else:
             key, newest = tl.arange(0, TILE.keys), last - tl.sum(new.to(tl.int32))
-            block = _place(kv, tl.load(pages + begin // PAGE), kv_head, begin, S)
-            older = _load(block + key * S.size, begin + key <= newest, S)
+            block = _place(kv, tl.load(pages + begin // PAGE), kv_head, begin, key, S)
+            older = _load(block, begin + key <= newest, S)
             await_inputs()
-            query = to_half(_prepared(x, token + 0 * member, head, x.query_norm, S))
+            query = to_half(_queries(x, token + 0 * member, head, S))
             visible = begin + key <= newest
             if S.window:
                 visible &= _sees(last, begin + key, S)
@@ -303,7 +339,7 @@ def decode_kernel(
                 limits = (last if S.window else newest) + 0 * member
                 blocks = begin + stride, newest, stride
                 state = _attend(state, query, limits, source, blocks, scale, S, TILE.keys)
-        means, weights = finish(state)
+        means, weights = _finish(state, S)
         at = (tl.program_id(2) * splits + split) * S.queries + head
         store_rows(parts.means + at * S.size, means, member < SHARING, S.size)
         tl.store(parts.weights + at, weights, member < SHARING)
@@ -332,16 +368,16 @@ def selected_kernel(
     SHARING: tl.constexpr = S.queries // S.kv
     member = tl.arange(0, max(16, triton.next_power_of_2(SHARING)))
     head = kv_head * SHARING + tl.minimum(member, SHARING - 1)
-    query = to_half(_prepared(x, token + 0 * member, head, x.query_norm, S))
+    query = to_half(_queries(x, token + 0 * member, head, S))
     state = empty_softmax(member.shape[0], S.size)
     if x.sinks is not None:
         state = with_sinks(state, tl.load(x.sinks + head), split == 0)
     for first in range(split * TILE.keys, attended_count(last, CHOICE), splits * TILE.keys):
         places = first + tl.arange(0, TILE.keys)
         page, key, real = attended_rows(selected, token, last, pages, places, CHOICE)
-        rows = _load(_place(kv, page, kv_head, key, S), real, S)
+        rows = _load(_place(kv, page, kv_head, key, 0 * key, S), real, S)
         state = _fold(state, query, rows, real[None, :], scale)
-    means, weights = finish(state)
+    means, weights = _finish(state, S)
     at = (tl.program_id(2) * splits + split) * S.queries + head
     store_rows(parts.means + at * S.size, means, member < SHARING, S.size)
     tl.store(parts.weights + at, weights, member < SHARING)
@@ -419,8 +455,9 @@ def attend(
         if heads.window:
             splits = min(splits, 2 + ceil_div(heads.window, short.keys))
         grid, arguments = (heads.kv, splits, len(run)), (*inputs, parts, run.start, scale)
+        limit = 168 if heads.size <= 256 and not shape.quantised else 255
         first = launch(
-            decode_kernel, grid, *arguments, S=shape, **short.options, registers=168, early=True
+            decode_kernel, grid, *arguments, S=shape, **short.options, registers=limit, early=True
         )
         return [first, merge(run, splits, short)]
 

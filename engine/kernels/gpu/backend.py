@@ -153,13 +153,7 @@ class GpuOps:
         return decode
 
     def kv_pages(self, pages: int, heads: Heads | LatentHeads | Pooling) -> torch.Tensor:
-        if isinstance(heads, LatentHeads):
-            page: tuple[int, ...] = PAGE_TOKENS, heads.latent + heads.rotated
-        elif isinstance(heads, Pooling):
-            page = heads.page_keys, heads.size
-        else:
-            page = 2 * heads.kv, PAGE_TOKENS, heads.size
-        self._kv.append(self.allocate((pages, *page), "float16"))
+        self._kv.append(self.allocate((pages, PAGE_TOKENS * heads.token_bytes // 2), "float16"))
         return self._kv[-1]
 
     # Working memory

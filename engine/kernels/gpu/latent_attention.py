@@ -1,9 +1,10 @@
-"""Attention over one cached row a token. KV is float16 [pages, PAGE_TOKENS, latent + rotated].
+"""Attention over one cached row a token. `latent_rows` has their layout.
 
 Short spans absorb the key matrices into their queries, and all heads then read the rows as they
 are. Long ones expand the rows into heads: see `latent_expansion`.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -12,10 +13,13 @@ import triton.language as tl
 
 from engine.kernels.gpu import latent_expansion
 from engine.kernels.gpu.dense import row_addresses
+from engine.kernels.gpu.kv_tables import FLOAT16, spread
 from engine.kernels.gpu.latent_rows import (
     Projected,
     Shape,
     cached_rows,
+    load_latents,
+    load_turned,
     query_starts,
     store_latents,
     turn,
@@ -115,28 +119,32 @@ def latent_decode_kernel(
     begin, stride, key = split * TILE.keys, splits * TILE.keys, tl.arange(0, TILE.keys)
     if begin <= last:
         page = tl.load(pages + begin // PAGE)
-        prefetch(cached_rows(kv, page, begin, S), TILE.keys * (S.latent + S.rotated) * 2)
+        if S.bits == FLOAT16:
+            block = cached_rows(kv, page, begin, tl.zeros_like(begin), S)[0]
+            prefetch(block, TILE.keys * (S.latent + S.rotated) * 2)
         await_inputs()
         starts = parts.queries + (token * S.heads + head) * (S.latent + S.rotated)
-        absorbed = load_rows(starts, head < S.heads, S.latent)
+        absorbed = to_half(spread(load_rows(starts, head < S.heads, S.latent), S.latent, S.bits))
         if S.rotated:
             turned = load_rows(starts + S.latent, head < S.heads, S.rotated)
+            turned = to_half(spread(turned, S.rotated, S.rotated_bits))
         state = empty_softmax(TILE.queries, S.latent)
         for first in range(begin, attended_count(last, CHOICE), stride):
             if selected is None:
-                at = cached_rows(kv, page, first, S) + key * (S.latent + S.rotated)
+                at = cached_rows(kv, page, first, key, S)
                 page = tl.load(pages + (first + stride) // PAGE, first + stride <= last, 0)
                 written = first + key <= last
             else:
                 chosen = attended_rows(selected, start + token, last, pages, first + key, CHOICE)
-                at, written = cached_rows(kv, chosen[0], chosen[1], S), chosen[2]
-            latents = load_rows(at, written, S.latent)
+                at, written = cached_rows(kv, chosen[0], chosen[1], 0 * key, S), chosen[2]
+            latents = load_latents(at, written, S)
             scores = None
             if S.rotated:
-                scores = tl.dot(turned, load_rows(at + S.latent, written, S.rotated).T)
+                scores = tl.dot(turned, load_turned(at, written, S).T)
             scores = tl.where(written[None, :], tl.dot(absorbed, latents.T, scores), -float("inf"))
             state = fold(state, scores, scale, latents)
         means, weights = finish(state)
+        means = spread(means, S.latent, S.bits)
         row = (token * splits + split) * S.heads + head
         store_rows(parts.means + row * S.latent, means.to(tl.float16), head < S.heads, S.latent)
         tl.store(parts.weights + row, weights, head < S.heads)
@@ -205,6 +213,8 @@ def attend(
     sizes = absorbed_arrays(heads.queries, heads.latent, heads.rotated, small)
     parts = Absorbed(*(take(*each) for each in sizes))
     keys, values, flash = heads.keys, heads.values, tuning.latent_decode
+    if shape.bits != FLOAT16.value:  # shared memory then holds a block packed, and twice decoded
+        flash = replace(flash, keys=16)
     splits, choice = tuning.latent_splits(tokens), Choice.of(batch, heads.selected_group)
     selected = batch.selected if choice else None
 

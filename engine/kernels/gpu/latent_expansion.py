@@ -1,7 +1,8 @@
 """Latent attention for long spans: expand the cache into heads, then run flash attention.
 
 Scratch holds a fixed number of (head, token) pairs. A span goes through it a group of heads and a
-chunk of keys at a time, and its softmax is carried from chunk to chunk.
+chunk of keys at a time, and its softmax is carried from chunk to chunk. A quantised chunk is
+first decoded into scratch too, once for all those heads.
 """
 
 from typing import NamedTuple
@@ -11,10 +12,13 @@ import triton
 import triton.language as tl
 
 from engine.kernels.gpu.dense import row_addresses
+from engine.kernels.gpu.kv_tables import FLOAT16, spread
 from engine.kernels.gpu.latent_rows import (
     Projected,
     Shape,
     cached_rows,
+    load_latents,
+    load_turned,
     query_starts,
     store_latents,
     turn,
@@ -35,8 +39,10 @@ from engine.kernels.gpu.softmax import (
     store_rows,
 )
 from engine.kernels.gpu.tiles import Tuning, ceil_div
-from engine.kernels.gpu.workspace import LONGEST_CHUNK, expanded_arrays
+from engine.kernels.gpu.workspace import LONGEST_CHUNK, decoded_array, expanded_arrays
 from engine.kernels.ops import Batch, LatentHeads
+
+_DECODED_ROWS = tl.constexpr(8)
 
 
 class Expanded(NamedTuple):
@@ -64,6 +70,33 @@ def store_latents_kernel(
     store_latents(x, kv, index, table + tl.load(sequence + token) * table_width, token, S)
 
 
+@triton.jit(do_not_specialize=["start", "first_key", "length", *BATCH[1:]])
+def decode_latents_kernel(
+    kv: tl.tensor,
+    sequence: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    out: tl.tensor,
+    start: tl.tensor,
+    first_key: tl.tensor,
+    length: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Some quantised rows of a chunk, to the float16 rows that they stand for."""
+    first, row = tl.program_id(0) * _DECODED_ROWS, tl.arange(0, _DECODED_ROWS)
+    pages, index = table + tl.load(sequence + start) * table_width, first_key + first
+    place, exists = (
+        cached_rows(kv, tl.load(pages + index // PAGE), index, row, S),
+        index + row < length,
+    )
+    out += (first + row) * (S.latent + S.rotated)
+    latents = spread(load_latents(place, exists, S), S.latent, S.bits)
+    store_rows(out, to_half(latents), exists, S.latent)
+    if S.rotated:
+        turned = spread(load_turned(place, exists, S), S.rotated, S.rotated_bits)
+        store_rows(out + S.latent, to_half(turned), exists, S.rotated)
+
+
 @triton.jit(do_not_specialize=["start", "first_head", "first_key", "length", "chunk", *BATCH[1:]])
 def expand_kernel(
     kv: tl.tensor,
@@ -83,15 +116,20 @@ def expand_kernel(
     VALUE_TYPE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One head's keys or values for a tile of tokens, with zeros past the sequence's end."""
+    """One head's keys or values for a tile of tokens, with zeros past the sequence's end.
+
+    In place of quantised pages, `kv` is the chunk's decoded rows.
+    """
     head, key = (
         first_head + tl.program_id(1),
         tl.program_id(2) * TILE.tokens + tl.arange(0, TILE.tokens),
     )
     pages, exists = table + tl.load(sequence + start) * table_width, first_key + key < length
-    rows = cached_rows(
-        kv, tl.load(pages + (first_key + key) // PAGE, exists, 0), first_key + key, S
-    )
+    if S.bits == FLOAT16:
+        page = tl.load(pages + (first_key + key) // PAGE, exists, 0)
+        rows = cached_rows(kv, page, first_key + key, 0 * key, S)[0]
+    else:
+        rows = kv + key * (S.latent + S.rotated)
     place = tl.program_id(1) * chunk + key
     if tl.program_id(0) == 0:
         # This matrix is stored for absorbing, so here the sum runs over its rows.
@@ -207,6 +245,8 @@ def attend(
     pages, tile, flash = batch_arguments(batch), tuning.expand_gemm, tuning.latent_prefill
     room = min(len(parts.keys), heads.queries * tuning.expanded_tokens)
     weights = (heads.keys.data, heads.values.data), (heads.keys.codebook, heads.values.codebook)
+    quantised = shape.bits != FLOAT16.value
+    rows = workspace.scratch(*decoded_array(heads.latent + heads.rotated)) if quantised else kv
     launches = [
         launch(store_latents_kernel, (len(span),), x, kv, *pages, span.start, S=shape, warps=1)
     ]
@@ -219,12 +259,16 @@ def attend(
         for first_head in range(0, heads.queries, group):
             count = min(group, heads.queries - first_head)
             for first_key in range(0, seen, chunk):
-                where = first_head, first_key, seen, chunk
+                where, keys = (first_head, first_key, seen, chunk), min(chunk, seen - first_key)
+                if quantised:
+                    grid = (ceil_div(keys, _DECODED_ROWS.value),)
+                    arguments = kv, *pages[1:], rows, piece.start, first_key, seen
+                    launches.append(launch(decode_latents_kernel, grid, *arguments, S=shape))
                 launches += [
                     launch(
                         expand_kernel,
-                        (2, count, ceil_div(min(chunk, seen - first_key), tile.tokens)),
-                        *(kv, *pages[1:], *weights, parts, piece.start, *where),
+                        (2, count, ceil_div(keys, tile.tokens)),
+                        *(rows, *pages[1:], *weights, parts, piece.start, *where),
                         S=shape,
                         KEY_TYPE=heads.keys.kind,
                         VALUE_TYPE=heads.values.kind,

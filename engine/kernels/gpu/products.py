@@ -212,10 +212,18 @@ def _decode(
             values = [value * scales[0] for value in values]
         if tl.float16 == DTYPE:
             values = [to_half(value) for value in values]
-    # A join adds a last axis, so joining halves again and again leaves the weights in order.
-    for _ in tl.static_range(5 if TYPE.quantised else 3):
-        joined = []
-        for i in tl.static_range(len(values) // 2):
-            joined += [tl.join(values[i], values[i + len(values) // 2])]
-        values = joined
-    return tl.reshape(values[0], (rows.shape[0], COLUMNS))
+    return side_by_side(values)
+
+
+@triton.jit
+def side_by_side(values: tl.tuple) -> tl.tensor:
+    """A power of two of [rows, units] arrays as one, with each unit's values adjacent."""
+    SHAPE: tl.constexpr = values[0].shape[0], values[0].shape[1] * len(values)
+    # A join adds a last axis, so joining halves again and again leaves the values in order.
+    for _ in tl.static_range(5):
+        if len(values) > 1:
+            joined = []
+            for i in tl.static_range(len(values) // 2):
+                joined += [tl.join(values[i], values[i + len(values) // 2])]
+            values = joined
+    return tl.reshape(values[0], SHAPE)

@@ -86,3 +86,8 @@ def expanded_arrays(heads: int, plain: int, rotated: int, value: int) -> list[Ar
         ("gpu.expanded_means", (rows, value), "float32"),
         ("gpu.expanded_weights", (rows,), "float32"),
     ]
+
+
+def decoded_array(width: int) -> Array:
+    """For a chunk of quantised latent rows."""
+    return "gpu.decoded_rows", (LONGEST_CHUNK, width), "float16"
