@@ -210,6 +210,7 @@ class TinyModel:
             }
         if architecture == "deepseek2":
             own |= self._latent_metadata()
+        own |= tiny_windows.gguf_settings(config)
         padding = range(len(TOKENS), config["vocab_size"])
         return {f"{architecture}.{key}": value for key, value in own.items()} | {
             "general.architecture": architecture,
@@ -256,7 +257,7 @@ class TinyModel:
         tensors, experts = {}, {}
         for name, values in self.weights.items():
             layer, stem, kind = re.fullmatch(
-                r"(?:model\.layers\.(\d+)\.)?(.*)\.(\w+)", name
+                r"(?:model\.layers\.(\d+)\.)?(.*?)\.?(\w+)", name
             ).groups()
             prefix = f"blk.{layer}." if layer else ""
             values = values + 1 if is_centred(config, name) else values
@@ -316,6 +317,7 @@ def tiny_model(family="granitemoe", seed=0, *, talkative=False, **settings):
         "eos_token_id": END_ID,
     }
     config |= own | settings | ({"tie_word_embeddings": False} if talkative else {})
+    tiny_windows.complete(config)
     rng = np.random.default_rng(seed)
     weights = {}
     for name, shape in _shapes(config):
@@ -368,7 +370,7 @@ def _shapes(config):
         else:
             shapes |= {f"self_attn.{name}": shape for name, shape in attention(config)}
         if config["model_type"] in tiny_windows.FAMILIES:
-            shapes |= tiny_windows.block_shapes(config, layer)
+            shapes = tiny_windows.block_shapes(config, layer, shapes)
         else:
             shapes |= {f"{n}.weight": shape for n, shape in _feed_forward_shapes(config, layer)}
         if "mlp.gate.weight" in shapes and config.get("scoring_func") == "sigmoid":

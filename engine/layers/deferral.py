@@ -7,13 +7,20 @@ so no result depends on what else is in a step. KTransformers' choice does depen
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from engine.errors import EngineError
 from engine.kernels.ops import Deferral
 from engine.layers.decoder import Block, Decoder
 from engine.layers.feed_forward import MixtureOfExperts
+from engine.layers.sandwich import BranchedMixture
 
 
 def defer_experts(decoder: Decoder, choices: int) -> Decoder:
     """The last block takes no part, since it runs only on the rows that give logits."""
+    if choices and any(isinstance(block.feed_forward, BranchedMixture) for block in decoder.blocks):
+        raise EngineError(
+            "Gemma 4 norms the sum of each layer's experts, so none can join later. "
+            "Leave out --deferred-experts."
+        )
     blocks = _chain(decoder.blocks[:-1], lambda layer: min(choices, layer.top_k))
     return replace(decoder, blocks=(*blocks, decoder.blocks[-1]))
 

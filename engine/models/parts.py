@@ -27,6 +27,7 @@ _KV_HEADS = ("num_key_value_heads", "attention.head_count_kv")
 _DRAFT_LAYERS = ("nextn_predict_layers", "num_nextn_predict_layers", "num_mtp_layers")
 _WINDOW = ("sliding_window", "attention.sliding_window")
 _WINDOW_PATTERN = "attention.sliding_window_pattern"
+LAYER_KINDS = ("layer_types", _WINDOW_PATTERN, *_LAYER_COUNT)
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _GGUF_SOFTMAX = 1
 
@@ -85,11 +86,14 @@ class Parts:
 
     @cached_property
     def head_size(self) -> int:
-        size = self.config.integer(("head_dim", "attention.key_length"), self.hidden // self.heads)
-        if size % 16 or not 0 < size <= 256:
+        keys = "head_dim", "attention.key_length"
+        return self.checked_head_size(self.config.integer(keys, self.hidden // self.heads))
+
+    def checked_head_size(self, size: int) -> int:
+        if size % 16 or not 0 < size <= 512:
             raise EngineError(
                 f"{self.config.source}: attention heads of size {size} are not supported; "
-                "the kernels need a multiple of 16, up to 256. Use another model."
+                "the kernels need a multiple of 16, up to 512. Use another model."
             )
         return size
 
@@ -113,8 +117,7 @@ class Parts:
             usual = [_SLIDING if (layer + 1) % period else _FULL for layer in self.layers]
             kinds = config.list_of(str, "layer_types", usual)
         if len(kinds) < len(self.layers) or not {_SLIDING, _FULL}.issuperset(kinds):
-            keys = "layer_types", _WINDOW_PATTERN
-            raise config.error(keys, f"should give each layer {_SLIDING} or {_FULL}")
+            raise config.error(LAYER_KINDS, f"should give each layer {_SLIDING} or {_FULL}")
         return [kind == _SLIDING for kind in kinds[: len(self.layers)]]
 
     def attention(
@@ -136,7 +139,7 @@ class Parts:
             query=query,
             key=key,
             value=value[0] if value else None,
-            output=self._linear("attn_output", layer, self.hidden, self.heads * size),
+            output=self.linear("attn_output", layer, self.hidden, self.heads * size),
             head_size=size,
             scale=size**-0.5 if scale is None else scale,
             interleaved_rotation=interleaved,
@@ -228,14 +231,14 @@ class Parts:
     def _attention_inputs(self, layer: int) -> list[Linear]:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         if self.tensors.has("attn_qkv.weight", layer):
-            fused = self._linear("attn_qkv", layer, queries + 2 * keys, self.hidden)
+            fused = self.linear("attn_qkv", layer, queries + 2 * keys, self.hidden)
             cuts = ((0, queries), (queries, queries + keys), (queries + keys, queries + 2 * keys))
             return [Linear(*(tensor.rows(*cut) for tensor in fused.tensors())) for cut in cuts]
         outputs = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
         biased = any(self.tensors.has(f"{role}.bias", layer) for role in outputs)
-        return [self._linear(role, layer, n, self.hidden, biased) for role, n in outputs.items()]
+        return [self.linear(role, layer, n, self.hidden, biased) for role, n in outputs.items()]
 
-    def _linear(
+    def linear(
         self, role: str, layer: int, outputs: int, inputs: int, needs_bias: bool = False
     ) -> Linear:
         weight = self.tensors.take(f"{role}.weight", layer, (outputs, inputs))

@@ -7,6 +7,7 @@ from engine.errors import EngineError
 from engine.layers.decoder import Decoder
 from engine.models import (
     deepseek,
+    gemma4,
     glm4_moe,
     gpt_oss,
     granite,
@@ -22,6 +23,8 @@ FAMILIES: dict[str, Callable[[Checkpoint], Decoder]] = {
     "deepseek2": deepseek.build,
     "deepseek_v2": deepseek.build,
     "deepseek_v3": deepseek.build,
+    "gemma4": gemma4.build,
+    "gemma4_text": gemma4.build,
     "glm4_moe": glm4_moe.build,
     "glm4moe": glm4_moe.build,
     "gpt-oss": gpt_oss.build,

@@ -16,6 +16,7 @@ from engine.layers.delta_net import DeltaNet
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
 from engine.layers.latent_attention import LatentAttention
 from engine.layers.ngrams import NgramEmbedding
+from engine.layers.sandwich import BranchedMixture
 from engine.placement.plan import Plan
 
 Layer = Attention | LatentAttention | DeltaNet | GatedMlp | MixtureOfExperts
@@ -111,6 +112,11 @@ def _buffers(layer: Layer, hidden: int) -> Iterator[_Buffer]:
         yield _Buffer("pairs", layer.top_k, (4, 0))
         yield _Buffer("expert_inner", layer.top_k * layer.experts.gate[0].shape[0], _OPERAND)
         yield _Buffer("results", layer.top_k * hidden, (2, 0))
+        if isinstance(layer, BranchedMixture):
+            yield from (
+                _Buffer(name, hidden, _OPERAND) for name in ("shared_input", "router_input")
+            )
+            yield _Buffer("shared_result", hidden, _FLOAT)
         if layer.shared:
             yield from _buffers(layer.shared, hidden)
 

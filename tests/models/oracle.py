@@ -69,7 +69,7 @@ def run_reference(folder, model=None, deferred=0):
 
     for module in model.modules():
         if type(module).__name__.endswith("Router"):
-            module.register_forward_pre_hook(watch)
+            getattr(module, "proj", module).register_forward_pre_hook(watch)
     while True:
         with torch.no_grad():
             logits = model(torch.tensor(tokens[None])).logits[0].numpy()

@@ -3,6 +3,7 @@
 Each becomes FOLDER.gguf. It has no vocabulary, as the converter knows only published tokenizers.
 """
 
+import json
 import runpy
 import sys
 
@@ -16,6 +17,9 @@ if __name__ == "__main__":
     def without_vocabulary(model, *arguments, **options):
         initialise(model, *arguments, **options)
         model.set_vocab = model._set_vocab_none
+        if "Gemma" in type(model).__name__:  # it cuts the embedding to this file's tokens
+            count = {"model": {"vocab": [0] * model.hparams["vocab_size"]}, "added_tokens": []}
+            (model.dir_model / "tokenizer.json").write_text(json.dumps(count))
 
     TextModel.__init__ = without_vocabulary
     for folder in folders:

@@ -38,6 +38,7 @@ CASES = {family: (family, {}) for family in FAMILIES} | {
         "deepseek_v3",
         {"rope_scaling": None, "v_head_dim": 64, "first_k_dense_replace": 0},
     ),
+    "dense-gemma": ("gemma4_text", {"enable_moe_block": False, "attention_k_eq_v": False}),
     "glm-air": ("glm4_moe", {"use_qk_norm": False}),
     "linear": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
     "llama3": ("llama", {"rope_scaling": _LLAMA3}),
@@ -128,7 +129,9 @@ def test_files_from_llama_cpps_converter(tmp_path, expected):
     cases = [*FAMILIES, "v2-lite"]
     for case in cases:
         model = make(case)
-        if "layer_types" in model.config:  # the converter insists on a layer that drafts tokens
+        if (
+            "linear_key_head_dim" in model.config
+        ):  # the converter insists on a layer that drafts tokens
             model.weights["mtp.layers.0.input_layernorm.weight"] = np.ones(64, np.float32)
         model.write_safetensors(tmp_path / case)
     script, folders = Path(__file__).with_name("peer_converter.py"), [tmp_path / c for c in cases]

@@ -83,7 +83,7 @@ def layer_team(device, cuts):
 
 
 def load(tmp_path, family, **settings):
-    if "layer_types" in tiny_model(family).config:
+    if "linear_key_head_dim" in tiny_model(family).config:
         heads = {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
         settings |= heads | {"layer_types": ["linear_attention", "full_attention"] * 2}
     model = tiny_model(family, **SHAPES | settings)

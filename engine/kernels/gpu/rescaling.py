@@ -67,6 +67,7 @@ def norm_parts(x: torch.Tensor, weights: Sequence[torch.Tensor], eps: float) -> 
             WIDTH=len(weight),
             STRIDE=x.shape[1],
             warps=row_warps(len(weight)),
+            fused=False,  # as Gemma's ranks must get the same bits
             early=True,
         )
         for weight, stop in zip(weights, accumulate(map(len, weights)), strict=True)
