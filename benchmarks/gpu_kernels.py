@@ -75,6 +75,12 @@ def usual_cases() -> Iterator[Case]:
     for op, tokens in itertools.product(sparse, (1, 512)):
         yield Case(op, QWEN if op == "sparse_attention" else "r1", tokens, 32768)
     yield from (Case("head", QWEN, 1, format) for format in FORMATS)
+    for tokens, format in itertools.product((1, 4, 512), ("EXL3_4_MCG", "EXL3_4_MUL1")):
+        yield from (
+            Case(op, "qwen3-vl-32b", tokens, format) for op in ("qkv", "output", "gated", "down")
+        )
+        yield Case("experts", QWEN, tokens, format)
+    yield from (Case("head", "qwen3-vl-32b", 1, f"EXL3_{bits}_MUL1") for bits in range(1, 9))
 
 
 def swept_cases() -> Iterator[Case]:

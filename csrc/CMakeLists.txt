@@ -27,7 +27,8 @@ function(add_instruction_set name)
     isa/activation_kernels.cpp
     isa/attention_kernels.cpp
     isa/kernel_set.cpp
-    isa/recurrent_kernels.cpp)
+    isa/recurrent_kernels.cpp
+    isa/trellis_kernels.cpp)
   target_include_directories(isa_${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(isa_${name} PRIVATE WINDLASS_ISA=${name})
   target_compile_options(isa_${name} PRIVATE -fno-math-errno -Wno-psabi ${ARGN})

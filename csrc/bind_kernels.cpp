@@ -51,12 +51,14 @@ void bind_weights(nb::module_& module) {
       .def(
           "__init__",
           [](HeldMatrix* self, const Processor& cpu, std::string_view format,
-             Array<const uint8_t, 1> data, int rows, int columns, Indices codebook) {
-            const Matrix matrix = cpu.matrix(format, data.data(), data.size(), rows, columns,
+             Array<const uint8_t, 1> data, int rows, int columns, Indices codebook, int lead) {
+            const Matrix matrix = cpu.matrix(format, data.data(), data.size(), lead + rows, columns,
                                              codebook.data(), codebook.size());
-            new (self) HeldMatrix{matrix, data, codebook};
+            require(lead >= 0 && lead < matrix.band_rows, "a lead must lie within the first band");
+            new (self) HeldMatrix{matrix.slice(lead, rows), data, codebook};
           },
-          "processor"_a, "format"_a, "data"_array, "rows"_a, "columns"_a, "codebook"_array)
+          "processor"_a, "format"_a, "data"_array, "rows"_a, "columns"_a, "codebook"_array,
+          "lead"_a = 0)
       .def(
           "forbid_rounding", [](HeldMatrix& held) { held.matrix.may_round = false; },
           "Keeps products with it out of bfloat16.");

@@ -65,7 +65,8 @@ def test_the_self_test_covers_every_format_on_every_instruction_set():
     assert problems(found) == {}
     for name in native.instruction_sets():
         errors = found[f"{name} kernels"]["data"]["errors"]
-        assert set(errors) == {*FORMATS, "attention", "latent attention"}
+        trellises = "EXL3_3", "EXL3_4_MCG", "EXL3_6_MUL1"
+        assert set(errors) == {*FORMATS, *trellises, "attention", "latent attention"}
     assert found["RAM speed"]["data"]["bytes_per_second"] > 0
     assert set(found["All-reduce"]["data"]["seconds"]) == {"14 KB", "32 MB"}
 

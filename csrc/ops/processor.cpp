@@ -3,6 +3,9 @@
 #include <span>
 #include <stdexcept>
 
+#include "csrc/ops/per_set.h"
+#include "csrc/trellis_kernels.h"
+
 namespace windlass {
 namespace {
 
@@ -45,6 +48,16 @@ Matrix Processor::matrix(std::string_view format, const uint8_t* data, size_t by
     // Small matrices of floats are not worth the loss of precision.
     const bool may_round = row.quantised || (format != "F32" && rows >= 512);
     return {&row, data, codebook, rows, columns, row_bytes, may_round};
+  }
+  for (const FormatKernels& row : KERNELS_OF(*this, kTrellisKernels).formats) {
+    if (format != row.name) continue;
+    const size_t blocks = divide_up(columns, kTrellisBlock);
+    const size_t row_bytes = sizeof(Half) + blocks * row.block_bytes;
+    const size_t size = sizeof(Half) * blocks + divide_up(rows, kTrellisBlock) * row_bytes;
+    if (rows < 1 || columns < 1 || bytes != size * kTrellisBlock) {
+      throw std::invalid_argument("the data do not fit the matrix's shape and format");
+    }
+    return {&row, data, nullptr, rows, columns, row_bytes, false, kTrellisBlock};
   }
   throw std::invalid_argument("no CPU decoder for " + std::string(format));
 }

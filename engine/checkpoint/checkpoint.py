@@ -7,7 +7,7 @@ from pathlib import Path
 from engine.checkpoint.fields import Fields
 from engine.checkpoint.shards import listing
 from engine.errors import EngineError
-from engine.formats import FORMATS, OWN_FORMATS, Format
+from engine.formats import FORMATS, OWN_FORMATS, Format, TrellisFormat
 from engine.weights import StoredTensor
 
 # How a tensor's name ends where a type that no kernel decodes is part of a layout that loads.
@@ -76,7 +76,8 @@ def check_formats(model: Path | str, tensors: Iterable[StoredTensor]) -> None:
     examples: dict[str, StoredTensor] = {}
     for tensor in tensors:
         kind = tensor.format.name
-        if kind not in FORMATS and not tensor.name.endswith(_RAW_ENDINGS.get(kind, ())):
+        decoded = kind in FORMATS or isinstance(tensor.format, TrellisFormat)
+        if not decoded and not tensor.name.endswith(_RAW_ENDINGS.get(kind, ())):
             examples.setdefault(kind, tensor)
     if examples:
         found = [f"{kind} (tensor {tensor.name!r})" for kind, tensor in examples.items()]
@@ -84,5 +85,5 @@ def check_formats(model: Path | str, tensors: Iterable[StoredTensor]) -> None:
         raise EngineError(
             f"{model} holds types that are not supported: {listing(found, 8)}. "
             f"Use a version of the model made of {', '.join(known)}, such as a Q4_K_M GGUF, "
-            "or one in FP8 or compressed-tensors' symmetric INT4."
+            "or one in FP8, EXL3 or compressed-tensors' symmetric INT4."
         )

@@ -1,9 +1,10 @@
-"""A safetensors checkpoint: a folder as transformers saves it, or as KTransformers converts it."""
+"""A safetensors checkpoint: a folder as transformers, KTransformers or exllamav3 writes it."""
 
 from pathlib import Path
 
 from engine.checkpoint import converted
 from engine.checkpoint.checkpoint import Checkpoint
+from engine.checkpoint.exl3 import join_trellises
 from engine.checkpoint.fields import Fields
 from engine.checkpoint.files import read_fields
 from engine.checkpoint.safetensors_set import CONFIG, GENERATION_CONFIG, WeightSet, find_sets
@@ -26,10 +27,6 @@ def open_safetensors(
         check_config(config, own_config, folder)
     config = config or own_config
     architecture = config.text("model_type")
-    if config.section("quantization_config").get("quant_method") == "exl3":
-        raise EngineError(
-            f"{folder} is in the EXL3 format, which is not supported. Use a GGUF of the model."
-        )
     sets = find_sets(folder, any_shard)
     if not sets:
         raise EngineError(f"{folder} holds no safetensors weights. Download them into it.")
@@ -47,7 +44,7 @@ def open_safetensors(
         architecture=architecture,
         config=config,
         generation=read_fields(folder / GENERATION_CONFIG),
-        tensors=tensors,
+        tensors=join_trellises(tensors),
         text_folders=(folder,),
     )
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from engine.diagnosis.report import Finding, failure
 from engine.diagnosis.trial import EXPERTS, Trial
-from engine.formats import FORMATS
+from engine.formats import FORMATS, TRELLIS_FORMATS
 from engine.kernels.ops import PAGE_TOKENS, SMALL_STEP, Ops
 from engine.placement.obstacles import Obstacle
 
@@ -21,7 +21,10 @@ TOLERANCE = 0.02
 # One token, a few, and many each have kernels of their own.
 TOKEN_COUNTS = (1, 3, 3 * SMALL_STEP)
 HAND_OFF_LAYERS = 3
-KERNELS = (*FORMATS, "attention", "latent attention")
+# EXL3's widths share their code, so one for each codebook stands for all.
+_TRELLISES = TRELLIS_FORMATS[3, ""], TRELLIS_FORMATS[4, "mcg"], TRELLIS_FORMATS[6, "mul1"]
+CHECKED_FORMATS = FORMATS | {format.name: format for format in _TRELLISES}
+KERNELS = (*CHECKED_FORMATS, "attention", "latent attention")
 
 
 def check_kernels(
@@ -36,14 +39,14 @@ def check_kernels(
         elif name == "latent attention":
             trial.add_latent_attention(PAGE_TOKENS + 3, 3, 1)
         else:
-            experts = trial.random_experts(FORMATS[name])
+            experts = trial.random_experts(CHECKED_FORMATS[name])
             for tokens in TOKEN_COUNTS:
                 trial.add_mlp(experts, tokens)
                 trial.add_mixture(experts, tokens)
         errors[name] = trial.error(partial(ops.run, trial.step))
     if wrong := [f"{name} (error {error:.2g})" for name, error in errors.items() if _bad(error)]:
         return failure("", f"Wrong results for {', '.join(wrong)}.")
-    formats = len(errors.keys() & FORMATS.keys())
+    formats = len(errors.keys() & CHECKED_FORMATS.keys())
     summary = f"{formats} formats and attention match, within {max(errors.values()):.2%}"
     return Finding("", summary, {"errors": errors})
 

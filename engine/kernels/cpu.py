@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from engine.errors import EngineError
-from engine.formats import Format, codebook
+from engine.formats import FORMATS, Format, codebook
 from engine.kernels.cpu_residuals import CpuResiduals
 from engine.kernels.exchange import Exchange
 from engine.kernels.mapped_files import MappedFiles
@@ -117,6 +117,8 @@ class CpuOps:
         self, stored: StoredTensor, scale: float = 1.0
     ) -> Callable[[np.ndarray, np.ndarray], None]:
         """Return read(rows, out), which decodes rows from the file at once, outside any step."""
+        if stored.format.band_rows > 1:  # whose rows cannot be decoded one by one
+            stored = stored.recoded(FORMATS["F32"])
         matrix = self.matrix_from(self.files.bytes(stored), stored.format, stored.shape)
         return lambda rows, out: self.processor.dequantise_rows(matrix, rows, scale, out)
 
@@ -154,11 +156,13 @@ class CpuOps:
             return self.allocate((pages, heads.page_keys * heads.size), "uint16")
         return self.allocate((pages, PAGE_TOKENS * heads.token_bytes // 2), "uint16")
 
-    def matrix_from(self, data: np.ndarray, format: Format, shape: Sequence[int]) -> native.Matrix:
-        """A matrix on those very bytes, which it keeps alive."""
+    def matrix_from(
+        self, data: np.ndarray, format: Format, shape: Sequence[int], lead: int = 0
+    ) -> native.Matrix:
+        """A matrix on those very bytes, which it keeps alive. `lead` is as in StoredTensor."""
         rows, columns = math.prod(shape[:-1]), shape[-1]
         name = "Q4_512" if format.shares_scales else format.name
-        return native.Matrix(self.processor, name, data, rows, columns, codebook(format))
+        return native.Matrix(self.processor, name, data, rows, columns, codebook(format), lead)
 
     def bank_from(
         self, weights: ExpertWeights, ids: Sequence[int], *gate_up_down: Sequence[native.Matrix]
@@ -178,7 +182,7 @@ class CpuOps:
 
     def _load(self, tensors: Sequence[StoredTensor]) -> list[native.Matrix]:
         pairs = zip(self.weight_bytes(tensors), tensors, strict=True)
-        return [self.matrix_from(data, each.format, each.shape) for data, each in pairs]
+        return [self.matrix_from(data, each.format, each.shape, each.lead) for data, each in pairs]
 
     def weight_bytes(self, tensors: Sequence[StoredTensor]) -> list[np.ndarray]:
         """Copies where the plan has room for them or the file's layout differs, else mappings."""

@@ -77,7 +77,7 @@ class Head:
     soft_cap: float = 0.0  # if not 0, logits are squeezed to lie within it
 
     def shard(self, share: Share) -> "Head":
-        part = share.cut(self.weight.shape[0], 32)
+        part = share.cut(self.weight.shape[0], max(32, self.weight.format.band_rows))
         return replace(self, weight=self.weight.rows(part.start, part.stop), first_token=part.start)
 
     def dense_tensors(self) -> tuple[StoredTensor, ...]:

@@ -1,7 +1,10 @@
 """Finding a model's tensors by role in either container, and checking each."""
 
+from functools import cached_property
+
 from engine.checkpoint import Checkpoint
 from engine.checkpoint.checkpoint import check_formats
+from engine.checkpoint.exl3 import without_padding
 from engine.checkpoint.shards import listing
 from engine.errors import EngineError
 from engine.formats import FORMATS, Format
@@ -9,7 +12,7 @@ from engine.kernels.ops import ExpertWeights
 from engine.models.amx_experts import ANOTHER_MODEL, BACKWARD_MARK, PART_MARK, AmxExperts
 from engine.models.scaled_tensors import BLOCKS, PACKED, ScaledTensors
 from engine.models.tensor_names import SAVED_AS, SAVED_WHOLE
-from engine.weights import StoredTensor
+from engine.weights import StoredTensor, Trellis
 
 INPUT_MULTIPLE = 32
 
@@ -59,6 +62,8 @@ class Tensors:
                 "Download or convert the model again."
             )
         tensor = self._join(tensor)
+        if tensor.shape != shape and self._is_exl3:
+            tensor = without_padding(tensor, shape)
         if len(tensor.shape) != len(shape) or not all(
             size > 0 and wanted in (None, size)
             for size, wanted in zip(tensor.shape, shape, strict=True)
@@ -75,6 +80,8 @@ class Tensors:
             )
         if role == "output.weight":
             return self.as_head(tensor)
+        if role in _NEVER_QUANTISED and isinstance(tensor.recipe, Trellis):
+            return tensor.recoded(FORMATS["BF16"])
         if len(shape) == 1 or role in _NEVER_QUANTISED or not role.endswith(".weight"):
             return tensor
         return self.quantised(tensor)
@@ -123,6 +130,10 @@ class Tensors:
                 f"{listing([repr(name) for name in sorted(self._unused)])}. Leaving them out would "
                 "change the output. Use a standard variant of the model, with its own settings."
             )
+
+    @cached_property
+    def _is_exl3(self) -> bool:
+        return any(isinstance(tensor.recipe, Trellis) for tensor in self._stored.values())
 
     def _find(self, names: list[str]) -> StoredTensor | None:
         for name in names:
@@ -176,7 +187,7 @@ class Tensors:
 def _quantised(matrix: StoredTensor, format: Format | None) -> StoredTensor:
     if format is None or matrix.format.quantised or matrix.shape[-1] % format.block_weights:
         return matrix
-    return matrix.recoded(format)
+    return matrix if isinstance(matrix.recipe, Trellis) else matrix.recoded(format)
 
 
 def _shape_text(shape: tuple[int | None, ...]) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.kernels.gpu import workspace
-from engine.kernels.gpu.workspace import ALIGNMENT, Array
+from engine.kernels.gpu.workspace import ALIGNMENT, BRIEF_STEP, Array
 from engine.kernels.ops import SMALL_STEP
 from engine.layers.attention import Attention
 from engine.layers.connections import GatedStreams
@@ -18,6 +18,7 @@ from engine.layers.latent_attention import LatentAttention
 from engine.layers.ngrams import NgramEmbedding
 from engine.layers.sandwich import BranchedMixture
 from engine.placement.plan import Plan
+from engine.weights import StoredTensor, Trellis
 
 Layer = Attention | LatentAttention | DeltaNet | GatedMlp | MixtureOfExperts
 
@@ -29,7 +30,7 @@ _SMALL_ITEMS = workspace.LEDGER_BYTES + (3 << 20)
 
 class WorkingMemory(NamedTuple):
     permanent: int
-    transient: int  # what only large steps use
+    transient: int  # what only large steps use, and products in EXL3
 
 
 class _Buffer(NamedTuple):
@@ -66,6 +67,8 @@ def working_memory(
     # The rows that give logits, and their norm.
     head = [_Buffer("chosen", part.residual_size, _FLOAT), normed, *joining]
     transient = large(lasting) + max(peaks) + large(head, plan.step_outputs)
+    transient += max(_trellis_bytes(block, tokens) for block in blocks)
+    transient += _product_bytes(part.head.weight, plan.step_outputs)
     if caches and routed:
         slot = max(layer.experts.bytes_each for layer in routed) + ALIGNMENT
         transient += workspace.ring_bytes(tokens, hidden, slot, routed[0].experts.count)
@@ -154,6 +157,28 @@ def _scratch(layer: Layer, small: bool) -> list[Array]:
     arrays = workspace.absorbed_arrays(heads, layer.latent_size, rotated, small)
     expanded = workspace.expanded_arrays(heads, layer.plain_size, rotated, layer.value_size)
     return arrays if small else arrays + expanded
+
+
+def _trellis_bytes(block: Block, tokens: int) -> int:
+    """Its two layers take turns."""
+    every, attention, feed_forward = (
+        sum(_product_bytes(each, tokens) for each in part.dense_tensors())
+        for part in (block, block.attention, block.feed_forward)
+    )
+    routed = 0
+    if isinstance(layer := block.feed_forward, MixtureOfExperts):
+        matrices = layer.experts.gate, layer.experts.up, layer.experts.down
+        routed = sum(_product_bytes(each[0], tokens, layer.top_k) for each in matrices)
+    return every + routed - min(attention, feed_forward + routed)
+
+
+def _product_bytes(matrix: StoredTensor, tokens: int, top_k: int = 0) -> int:
+    """What a product in EXL3 takes in any step. A stack takes no more than its matrices would."""
+    if not isinstance(matrix.recipe, Trellis) or not matrix.nbytes:
+        return 0
+    sizes = top_k, matrix.shape[1], 1, len(matrix.bands)
+    steps = {min(tokens, most) for most in (1, SMALL_STEP, BRIEF_STEP, tokens)}
+    return max(_bytes(workspace.trellis_arrays(step, *sizes)) for step in steps)
 
 
 def _bytes(arrays: Iterable[Array]) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from engine.formats import FORMATS
+from engine.formats import FORMATS, TRELLIS_FORMATS
 from engine.kernels.gpu import (
     addition,
     attention,
@@ -27,6 +27,7 @@ from engine.kernels.gpu.decoders import lookup_table, row_type
 from engine.kernels.gpu.launch import Alias
 from engine.kernels.gpu.memory import Workspace, round_up
 from engine.kernels.gpu.mixtures import FixedLayer
+from engine.kernels.gpu.trellis import dense as trellis
 from engine.kernels.ops import (
     GEGLU,
     NO_DEFERRAL,
@@ -44,6 +45,7 @@ from engine.kernels.ops import (
     Routing,
     pages_for,
 )
+from engine.weights import StoredTensor
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Widths:
 
 MODELS = {
     "qwen3-30b": Widths(2048, 32, 4, 128, 6144, 128, 8, 768),
+    "qwen3-vl-32b": Widths(5120, 64, 8, 128, 25600, 128, 8, 768),  # with the 30B's experts
     "granite": Widths(1024, 16, 8, 64, 1536, 32, 8, 512),
     "r1": Widths(7168, 128, 1, 128, 2048, 256, 8, 2048),
     "gpt-oss": Widths(
@@ -80,6 +83,7 @@ MODELS = {
     "widest": Widths(7168, 16, 2, 256, 18432, 384, 8, 2048),
 }
 POOL_BYTES = 1 << 30
+_FORMATS = FORMATS | {format.name: format for format in TRELLIS_FORMATS.values()}
 
 
 @dataclass
@@ -120,8 +124,8 @@ class Catalogue:
         return torch.as_tensor(values).to(self.device, torch.int32)
 
     def _matrix(self, name, outputs, inputs):
-        format = FORMATS[name]
-        data = self._take(format.size(outputs * inputs))
+        format = _FORMATS[name]
+        data = self._take(StoredTensor(name, None, 0, (outputs, inputs), format).nbytes)
         book = self.workspace.array(name, lookup_table(format).shape, "int32")
         return dense.Matrix(data, book, row_type(format, inputs), outputs)
 
@@ -132,7 +136,9 @@ class Catalogue:
             self.workspace.operand("x", tokens, inputs),
             self.workspace.buffer("y", tokens, width, dtype),
         )
-        started = dense.linear(tuning, x, weights, out, None, 1.0, dtype == "float32")
+        started = trellis.linear(
+            tuning, self.workspace, x, weights, out, None, 1.0, dtype == "float32"
+        )
         return Work(started, sum(len(each.data) for each in weights), 2 * tokens * inputs * width)
 
     def _routing(self, w, tokens):
@@ -172,13 +178,19 @@ class Catalogue:
         x = self.workspace.operand("x", tokens, w.hidden)
         out = self.workspace.operand("inner", tokens, w.dense_inner)
         operations = 4 * tokens * w.hidden * w.dense_inner
-        return Work(
-            dense.gated(tuning, x, gate, up, out, w.activation), 2 * len(gate.data), operations
-        )
+        arguments = x, gate, up, out, w.activation
+        if gate.kind.trellis:
+            started = trellis.gated(tuning, self.workspace, *arguments)
+        else:
+            started = dense.gated(tuning, *arguments)
+        return Work(started, 2 * len(gate.data), operations)
+
+    def down(self, tuning, w, tokens, format):
+        return self.linear(tuning, tokens, w.dense_inner, (format, w.hidden))
 
     def experts(self, tuning, w, tokens, format):
         up = self._matrix(format, w.expert_inner, w.hidden)
-        kinds = up.kind, up.kind, row_type(FORMATS[format], w.expert_inner)
+        kinds = up.kind, up.kind, row_type(_FORMATS[format], w.expert_inner)
         each = len(up.data)
         count = min(w.experts, POOL_BYTES // (3 * each))
         layout = experts.SlotLayout(

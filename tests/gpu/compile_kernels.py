@@ -9,7 +9,7 @@ import itertools
 import re
 import sys
 
-from engine.formats import FORMATS
+from engine.formats import FORMATS, TRELLIS_FORMATS
 from engine.kernels.gpu.tiles import Tuning
 from tests.gpu.cache_launches import cache_launches
 from tests.gpu.catalogue import MODELS, Catalogue
@@ -21,6 +21,8 @@ SHARED_BYTES = 99 * 1024
 MOST_LAYOUT_CHANGES = 12
 FORMATLESS = {"attention": 4096, "rows": None, "all_reduce": 3, "router": "F32", "ends": "Q4_K"}
 PRODUCTS = "qkv", "gated", "experts"
+# Each width once, with the codebooks in turn.
+TRELLISES = [TRELLIS_FORMATS[bits, ("", "mcg", "mul1")[bits % 3]].name for bits in range(1, 9)]
 
 
 def short_form(formats):
@@ -43,13 +45,15 @@ def short_form(formats):
     yield from (("delta_rule", "qwen3-30b", tokens, 128) for tokens in (1, 512))
     yield "attention", "widest", 1, FORMATLESS["attention"]
     yield "all_reduce", "qwen3-30b", 1, 2
+    yield "down", "qwen3-vl-32b", 512, "EXL3_4_MCG"
+    yield from (("experts", "qwen3-30b", tokens, "EXL3_3_MUL1") for tokens in (1, 512))
     yield "experts", "gpt-oss", 1, "MXFP4"
     yield from (("router", "qwen3-30b", tokens, "BF16") for tokens in (1, 4))
 
 
 def full_form():
     for tokens in 1, 4, 512:
-        for op, format in itertools.product(PRODUCTS, FORMATS):
+        for op, format in itertools.product(PRODUCTS, [*FORMATS, *TRELLISES]):
             yield op, "qwen3-30b", tokens, format
         yield "latent_attention", "r1", tokens, 4096
         yield from ((op, "r1", tokens, 4096) for op in ("indexer", "sparse_latent_attention"))

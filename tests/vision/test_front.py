@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 import pytest
 
-from engine import Engine, EngineError, Settings
+from engine import EngineError, Settings
 from engine.api.model import Model
 from engine.api.opening import describe_layers, open_files
 from engine.api.preparer import Preparer
@@ -22,12 +22,10 @@ from engine.terminal import saved_chat
 from engine.terminal.chat_session import ChatSession
 from engine.terminal.status import Status
 from tests.placement import described
-from tests.server.programs import running
 from tests.server.scripted import CHAT_ROUTES, scripted, write_model
 from tests.server.test_page import page as page
-from tests.setups import arguments
 from tests.tiny_models import tiny_model
-from tests.tiny_vision import PAD, data_url, picture, saved, showing, write_vision_model
+from tests.tiny_vision import PAD, data_url, picture, saved, showing
 
 IMAGE = picture(24, 16)
 URL = data_url(saved(IMAGE))
@@ -219,26 +217,6 @@ def test_chat_attaches_saves_and_loads(server, tmp_path, monkeypatch, capsys):
     assert f"user\n{SPELLED}look<|im_end|>" in server.prompt
     assert len(server.workers.requests[-1].images) == 1
     assert len(saved_chat.load(tmp_path / "1")) == 2
-
-
-def test_setup_4_answers_an_image_on_two_ranks(tmp_path):
-    """With 16-bit weights and KV."""
-    folder = tmp_path / "models" / "Qwen3-VL-32B-Instruct-exl3"
-    write_vision_model(folder, dtype="BF16", talkative=True, max_position_embeddings=98304)
-    line = [*arguments(4, tmp_path), "--cache-mode", "FP16", "--host", "127.0.0.1", "--port", "0"]
-    with running(*line, "--devices", "cpu,cpu", "--threads", "2") as program:
-        route = "/v1/chat/completions"
-        body = asking(route, URL) | {"max_tokens": 8, "temperature": 0}
-        assert (
-            len(program.http.post(route, json=body).json()["choices"][0]["message"]["content"]) == 8
-        )
-        assert len(program.status()["pids"]) == 2
-
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "exl3"}
-    (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(EngineError, match="EXL3 format, which is not supported"):
-        Engine(folder)
 
 
 def test_text_needs_no_torch(dense):

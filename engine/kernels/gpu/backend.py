@@ -30,6 +30,7 @@ from engine.kernels.gpu.routers import fuse_norms
 from engine.kernels.gpu.routing import route
 from engine.kernels.gpu.selection import select_keys
 from engine.kernels.gpu.tiles import Tuning
+from engine.kernels.gpu.trellis import dense as trellis
 from engine.kernels.gpu.wait_choice import preferred_wait
 from engine.kernels.gpu.waits import Trace
 from engine.kernels.ops import (
@@ -223,12 +224,20 @@ class GpuOps:
         scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
-        self._trace.add(*dense.linear(self.tuning, x, weights, out, bias, scale, accumulate))
+        arguments = x, weights, out, bias, scale, accumulate
+        if any(matrix.kind.trellis for matrix in weights):
+            self._trace.add(*trellis.linear(self.tuning, self._workspace, *arguments))
+        else:
+            self._trace.add(*dense.linear(self.tuning, *arguments))
 
     def gated(
         self, x: Operand, gate: Matrix, up: Matrix, out: Operand, activation: Activation = SWIGLU
     ) -> None:
-        self._trace.add(*dense.gated(self.tuning, x, gate, up, out, activation))
+        arguments = x, gate, up, out, activation
+        if gate.kind.trellis:
+            self._trace.add(*trellis.gated(self.tuning, self._workspace, *arguments))
+        else:
+            self._trace.add(*dense.gated(self.tuning, *arguments))
 
     def attention(
         self, qkv: torch.Tensor, heads: Heads, kv: torch.Tensor, batch: Batch, out: Operand

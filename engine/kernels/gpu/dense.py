@@ -21,6 +21,7 @@ class Matrix:
     codebook: torch.Tensor
     kind: RowType
     outputs: int
+    lead: int = 0  # as in StoredTensor
 
 
 @dataclass(frozen=True)
@@ -189,7 +190,7 @@ def linear(
             linear_kernel,
             (tiles * ceil_div(tokens, tile.tokens) * (size == tokens),),
             *(x, tuple(matrix.data for matrix in weights), tuple(codebooks.values())),
-            *(bias, out, tokens, width, float(scale)),
+            *(bias, out, tokens, out.stride(0), float(scale)),
             ACCUMULATE=accumulate,
             PARTS=tuple(parts),
             TYPES=kinds,

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from engine.formats import TrellisFormat
 from engine.kernels.gpu.decoders import RowType, row_type
 from engine.kernels.gpu.dense import activate, gate_and_up, row_addresses
 from engine.kernels.gpu.kit import Kit
@@ -47,6 +48,7 @@ class SlotLayout:
     down_at: int
     size: int
     activation: Activation = SWIGLU
+    scale_bytes: int = 0  # with which a gate or an up in EXL3 starts, before its bands
 
     @property
     def offsets(self) -> tuple[int, int, int]:
@@ -59,7 +61,9 @@ class SlotLayout:
         size = round_up(weights.bytes_each, ALIGNMENT)
         # Rows come in 32s, so each matrix starts on 32 bytes.
         offsets = gate.nbytes, gate.nbytes + up.nbytes
-        return SlotLayout(weights.count, top_k, hidden, inner, *offsets, size, weights.activation)
+        scales = gate.format.part_bytes(hidden)[0] if isinstance(gate.format, TrellisFormat) else 0
+        sizes = weights.count, top_k, hidden, inner, *offsets, size
+        return SlotLayout(*sizes, weights.activation, scales)
 
 
 @dataclass(frozen=True)

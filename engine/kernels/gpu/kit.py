@@ -45,7 +45,8 @@ class Kit:
         data = self.arena.allocate((stored.nbytes,), "uint8")
         self.load([(data.data_ptr(), stored)])
         outputs, inputs = stored.shape
-        return Matrix(data, self.codebook(stored.format), row_type(stored.format, inputs), outputs)
+        kind = row_type(stored.format, inputs)
+        return Matrix(data, self.codebook(stored.format), kind, outputs, stored.lead)
 
     def load(self, parts: Sequence[tuple[int, StoredTensor]]) -> None:
         """Read each tensor to its address in VRAM."""

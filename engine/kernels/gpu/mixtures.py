@@ -11,7 +11,6 @@ from engine.kernels.gpu import experts, routers
 from engine.kernels.gpu.cache.cache import ExpertCache
 from engine.kernels.gpu.cache.layer import CachedLayer
 from engine.kernels.gpu.experts import ExpertType, Mixture
-from engine.kernels.gpu.grouped import Grouped
 from engine.kernels.gpu.kit import Kit
 from engine.kernels.gpu.launch import Launch
 from engine.kernels.gpu.memory import Workspace
@@ -19,6 +18,7 @@ from engine.kernels.gpu.operands import Operand
 from engine.kernels.gpu.routers import Router
 from engine.kernels.gpu.routing import Gate, route
 from engine.kernels.gpu.tiles import Tuning
+from engine.kernels.gpu.trellis.experts import grouping, small_step
 from engine.kernels.gpu.waits import Trace
 from engine.kernels.ops import SMALL_STEP, ExpertShare, ExpertWeights, Gating, Routing
 from engine.weights import StoredTensor
@@ -40,13 +40,16 @@ class FixedLayer:
         kind = self.kind
         if len(work.out) <= SMALL_STEP:
             inner = experts.inner_operand(workspace, kind, len(work.out))
+            if kind.kinds[0].trellis:
+                gating, adding = small_step(workspace, kind, self.table, work, inner)
+                return gating + adding
             return [
                 experts.gated(tuning, kind, self.table, work, inner),
                 experts.down(tuning, workspace, kind, self.table, work, inner),
             ]
         counts = workspace.array("gpu.group_counts", (kind.layout.experts,), "int32")
         grouped, pairs = (
-            Grouped(tuning, workspace, kind, work, counts),
+            grouping(kind)(tuning, workspace, kind, work, counts),
             work.routing.experts.numel(),
         )
         each = pairs / kind.layout.experts

@@ -1,7 +1,8 @@
 """Kernels that read experts from pinned RAM into slots.
 
 An expert arrives in parts. For each 32 of its inner rows it has three: first come all those of the
-down matrix, and then the gate's and the up matrix's in turns.
+down matrix, and then the gate's and the up matrix's in turns. In EXL3, the first part of a
+gate or an up also brings its input scales.
 """
 
 import triton
@@ -52,6 +53,18 @@ def copy_vectors(
 
 
 @triton.jit
+def _edge(parts: tl.tensor, VECTORS: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """Where so many parts of a gate or an up end."""
+    GROUPS: tl.constexpr = LAYOUT.inner // 32
+    SCALES: tl.constexpr = LAYOUT.scale_bytes // 16
+    PART: tl.constexpr = (VECTORS - SCALES + GROUPS - 1) // GROUPS
+    edge = parts * PART
+    if SCALES > 0:
+        edge = tl.where(parts > 0, tl.minimum(SCALES + edge, VECTORS), 0)
+    return edge
+
+
+@triton.jit
 def _copy_parts(
     pinned: tl.tensor,
     place: tl.tensor,
@@ -78,12 +91,11 @@ def _copy_parts(
         copy_vectors(source, target, AT + first * PART, end, program, programs)
     else:
         UP_AT: tl.constexpr = LAYOUT.up_at // 16
-        GATE: tl.constexpr = UP_AT // GROUPS
-        UP: tl.constexpr = (LAYOUT.down_at // 16 - UP_AT) // GROUPS
+        UP: tl.constexpr = LAYOUT.down_at // 16 - UP_AT
         first, stop = tl.maximum(first - GROUPS, 0), tl.maximum(stop - GROUPS, 0)
-        start, end = (first + 1) // 2 * GATE, (stop + 1) // 2 * GATE
+        start, end = _edge((first + 1) // 2, UP_AT, LAYOUT), _edge((stop + 1) // 2, UP_AT, LAYOUT)
         copy_vectors(source, target, start, end, program, programs)
-        start, end = UP_AT + first // 2 * UP, UP_AT + stop // 2 * UP
+        start, end = UP_AT + _edge(first // 2, UP, LAYOUT), UP_AT + _edge(stop // 2, UP, LAYOUT)
         # In the other order, so that programs get even shares of the two ends.
         copy_vectors(source, target, start, end, programs - 1 - program, programs)
 
@@ -164,7 +176,7 @@ def fetching_gated_kernel(
                 begin_waiting(link, desk, BOX)
             if jobs > 0:
                 stop_clock(desk, orders.LINK_TIME)
-    else:
+    elif LAYOUT.scale_bytes == 0:  # EXL3's products have kernels of their own
         pair, first = (program - FETCHERS) // TILES, (program - FETCHERS) % TILES * TILE.rows
         expert = tl.load(routed + pair)
         split, split_row = (

@@ -11,12 +11,12 @@ from engine.kernels.gpu.cache import policy
 from engine.kernels.gpu.cache.layer import CachedLayer
 from engine.kernels.gpu.cache.streaming import Streamer, Task
 from engine.kernels.gpu.experts import Mixture, SlotLayout
-from engine.kernels.gpu.grouped import Grouped
 from engine.kernels.gpu.kit import Kit
 from engine.kernels.gpu.launch import Launch
 from engine.kernels.gpu.memory import round_up
 from engine.kernels.gpu.routing import route
 from engine.kernels.gpu.rows import copy
+from engine.kernels.gpu.trellis.experts import grouping
 from engine.kernels.gpu.waits import Trace
 from engine.kernels.gpu.workspace import ring_bytes
 from engine.kernels.ops import Routing
@@ -48,7 +48,7 @@ class LargeSteps:
         self, trace: Trace, layer: CachedLayer, work: Mixture, meanwhile: Callable[[], None]
     ) -> None:
         kit, streamer = self._kit, self.streamer
-        pairs = Grouped(kit.tuning, kit.workspace, layer.kind, work, self._counts)
+        pairs = grouping(layer.kind)(kit.tuning, kit.workspace, layer.kind, work, self._counts)
         # The last layer may run on few rows or none, and no copy may outlast the step.
         task = Task(layer, work, pairs, bool(layer.following and layer.following.following))
         if self._previous:

@@ -147,6 +147,7 @@ def _plan(
     prompt_choices: tl.tensor,
     always_asks: tl.tensor,
     PARTS: tl.constexpr,
+    BAND: tl.constexpr,
     GATE: tl.constexpr,
 ) -> None:
     DOWN_PARTS: tl.constexpr = PARTS // 3
@@ -227,6 +228,8 @@ def _plan(
             going = (stop == PARTS) & (tl.max(wanted) >= 0)
             if stop < PARTS:
                 split, split_row = key & (ids.shape[0] - 1), (stop - DOWN_PARTS) // 2 * 32
+    if BAND > 1:  # rows that are only of use together
+        split_row = split_row // BAND * BAND
 
     on_cpu = tl.sum(((uses > 0) & (table == orders.ON_CPU)).to(tl.int32))
     tl.store(books.address + ids, address, exists)
@@ -264,6 +267,7 @@ def plan_kernel(
     prompt_choices: tl.tensor,
     always_asks: tl.tensor,
     PARTS: tl.constexpr,
+    BAND: tl.constexpr,
     GATE: tl.constexpr,
 ) -> None:
     """With no logits, the routing is read instead of chosen. `spare` has slots for one use."""
@@ -280,6 +284,7 @@ def plan_kernel(
             prompt_choices,
             always_asks,
             PARTS,
+            BAND,
             GATE,
         )
     elif layer.logits is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from engine.formats import TRELLIS_BLOCK
 from engine.kernels.gpu import experts, routers
 from engine.kernels.gpu.cache import fetching, orders
 from engine.kernels.gpu.cache.layer import CachedLayer
@@ -17,6 +18,7 @@ from engine.kernels.gpu.operands import Operand
 from engine.kernels.gpu.order import Aside, Joining
 from engine.kernels.gpu.routing import Gate
 from engine.kernels.gpu.tiles import ceil_div
+from engine.kernels.gpu.trellis.experts import small_step
 from engine.kernels.gpu.waits import Trace
 from engine.kernels.gpu.workspace import SPARE_SLOTS
 from engine.kernels.ops import SMALL_STEP, Gating
@@ -50,20 +52,25 @@ class SmallSteps:
             upcoming = None
         inner = experts.inner_operand(kit.workspace, kind, len(work.out))
         trace.add(*self._plan(layer, upcoming, desk, work, routes))
-        trace.add(
-            self._fetch(layer, desk, work, trace.allowance),
-            Joining(*self._gated(layer, desk, work, inner, trace.will_spin)),
-        )
+        trace.add(self._fetch(layer, desk, work, trace.allowance))
+        clock = self.counters[orders.EXPERT_TIME.value :]
+        fetching_downs = self._gated(layer, desk, work, inner, trace.will_spin)
+        if kind.kinds[0].trellis:
+            # Bands of a split expert that have not arrived give nonsense, which `collect` replaces.
+            gating, adding = small_step(kit.workspace, kind, table, work, inner, clock)
+            turn, multiply, activate = (each.in_order() for each in gating)
+            trace.add(Joining(*turn), Aside(*fetching_downs), multiply, Joining(*activate))
+        else:
+            adding = [experts.down(kit.tuning, kit.workspace, kind, table, work, inner, clock)]
+            trace.add(Joining(*fetching_downs))
         errands = [Aside(*self._errand(upcoming))] if upcoming else []
         # A graph that ends at the wait would wait for the errand too.
         trace.add(*(errands if trace.will_spin else ()))
         meanwhile()
         trace.await_reply(mailbox)
         trace.add(*(() if trace.will_spin else errands))
-        clock = self.counters[orders.EXPERT_TIME.value :]
         trace.add(
-            mailbox.collect(desk, work.routing.experts, inner, work.out, trace.will_spin),
-            experts.down(kit.tuning, kit.workspace, kind, table, work, inner, clock),
+            mailbox.collect(desk, work.routing.experts, inner, work.out, trace.will_spin), *adding
         )
 
     def _plan(
@@ -93,6 +100,7 @@ class SmallSteps:
             *(spare, layout.size, tokens, layout.top_k - deferral.choices),
             int(deferral.choices > 0 or deferral.collects),
             PARTS=layer.page.parts,
+            BAND=TRELLIS_BLOCK if layout.scale_bytes else 1,
             GATE=used[0].gate if used else Gate.of(Gating(True), layout.experts, layout.top_k),
             warps=1,
             fused=False,
@@ -125,9 +133,10 @@ class SmallSteps:
     ) -> Launch:
         kind, routed = layer.kind, work.routing.experts
         tile = self._kit.tuning.gated(1, kind.kinds[0])
+        tiles = 0 if kind.kinds[0].trellis else ceil_div(kind.layout.inner, tile.rows)
         return launch(
             fetching.fetching_gated_kernel,
-            (FETCHERS + ceil_div(kind.layout.inner, tile.rows) * routed.numel(),),
+            (FETCHERS + tiles * routed.numel(),),
             *(desk, self._source(layer), self.mailbox.link),
             *(work.x, kind.codebooks[:2], kind.vectors, routed, inner),
             LAYOUT=kind.layout,

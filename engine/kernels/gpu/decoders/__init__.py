@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.formats import Format, codebook
+from engine.formats import Format, TrellisFormat, codebook
 from engine.kernels.gpu.decoders import codebooks, floats, grids, k_blocks, small_blocks
 
 DECODERS = {
@@ -59,15 +59,18 @@ class RowType:
     inputs: int
     row_bytes: int
     shared_bytes: int  # of the codebook, if the decoder reads it from shared memory
+    trellis: TrellisFormat | None = None  # which has kernels of its own, and no `decode`
 
     def __repr__(self) -> str:
         # Triton's cache knows a constant by this text, so it must change with the decoder.
         source = getattr(self.decode, "cache_key", "")[:16]
-        return f"{self.decode.__name__}_{self.inputs}_{source}"
+        return f"{self.decode.__name__ if self.decode else self.name}_{self.inputs}_{source}"
 
 
 @cache
 def row_type(format: Format, inputs: int) -> RowType:
+    if isinstance(format, TrellisFormat):
+        return RowType(format.name, None, False, 32, inputs, format.size(inputs), 0, format)
     unit = 32 if format.quantised else 8
     shared = lookup_table(format).nbytes if grids.has_grid(format) else 0
     sizes = unit, inputs, format.size(inputs), shared
