@@ -12,7 +12,7 @@ class Flag:
     parse: Callable[[str], Any]
     metavar: str
     help: str | None  # None keeps it out of --help
-    aliases: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()  # without their two dashes, or with their one
     repeats: bool = False
 
     @property
@@ -57,7 +57,8 @@ def add_flags(parser: argparse.ArgumentParser, title: str, flags: Iterable[Flag]
                 **({"nargs": "?", "const": True} if flag.parse is switch else {}),
             }
         group.add_argument(f"--{flag.name}", help=flag.help or argparse.SUPPRESS, **how)
-        names = (flag.name, *flag.aliases)
+        short = [name for name in flag.aliases if name.startswith("-")]
+        names = {flag.name, *flag.aliases} - {*short}
         others = {*names, *(name.replace("-", "_") for name in names)} - {flag.name}
-        for name in sorted(others):
-            group.add_argument(f"--{name}", help=argparse.SUPPRESS, **how)
+        for spelling in *(f"--{name}" for name in sorted(others)), *short:
+            group.add_argument(spelling, help=argparse.SUPPRESS, **how)

@@ -1,6 +1,6 @@
 """The settings that every entry point shares, and the flags that spell them.
 
-A flag's aliases are its names in KTransformers, SGLang, vLLM and TabbyAPI.
+A flag's aliases are its names in KTransformers, SGLang, vLLM, TabbyAPI and llama.cpp.
 """
 
 import argparse
@@ -47,6 +47,7 @@ class Settings:
     expert_path: str | None = None
     quantize: str | None = None
     deferred_experts: int | None = None
+    cache_mode: str | None = None
     vision: bool | None = None
     mmproj: str | None = None
     image_tokens: int | None = None
@@ -177,6 +178,15 @@ MODEL_FLAGS = (
         "add N of a token's experts one layer late, which changes the output",
         ("kt-max-deferred-experts-per-token",),
     ),
+    Flag(
+        "cache-mode",
+        str,
+        "K,V",
+        "bits of cached keys and values, each from 2 to 8, or 16 (default: 16,16)",
+        ("kv-cache-dtype",),
+    ),
+    Flag("cache-type-k", str, "TYPE", None, ("-ctk",)),
+    Flag("cache-type-v", str, "TYPE", None, ("-ctv",)),
 )
 IMAGE_FLAGS = (
     Flag("vision", switch, "BOOL", "True insists on reading images; False saves their memory"),
@@ -240,7 +250,6 @@ UNNEEDED_FLAGS = (
 )
 # Each with the one value that Windlass can honour, and what to tell of any other.
 LIMITED_FLAGS = {
-    Flag("cache-mode", str.upper, "MODE", None): ("FP16", "keys and values are always FP16"),
     Flag("hf-overrides", str, "JSON", None): (
         "{}",
         "the tensors decide the format, and --config-path takes an edited config.json",
@@ -282,6 +291,9 @@ def read_loading_flags(
     if parsed.tensor_parallel is not None:
         split = "tensor" if parsed.tensor_parallel else "layer"
         settings = replace(settings, split=_agreed("split", settings.split, split))
+    if parsed.cache_type_k or parsed.cache_type_v:
+        mode = f"{parsed.cache_type_k or 'f16'},{parsed.cache_type_v or 'f16'}"
+        settings = replace(settings, cache_mode=_agreed("cache mode", settings.cache_mode, mode))
     model = _agreed("model", parsed.model, parsed.model_path)
     if parsed.gguf_path is not None:
         folder = _agreed("configuration", settings.config_path, model)

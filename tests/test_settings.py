@@ -81,12 +81,10 @@ def test_a_line_means_the_same_with_either_spelling(number):
         assert read(*each) == (model, settings, [f"Not needed here, and ignored: {unneeded}."])
 
 
-def test_a_quantised_cache_is_refused_and_the_rest_of_that_line_is_read():
-    words = arguments(4, "F")
-    with pytest.raises(EngineError, match="--cache-mode 6,4 is not supported"):
-        read(*words)
-    _, settings, _ = read(*words, "--cache-mode", "fp16")
-    assert settings == Settings(context=98304, kv_tokens=98304, split="tensor", vision=True)
+def test_setup_4_is_read():
+    _, settings, _ = read(*arguments(4, "F"))
+    sizes = {"context": 98304, "kv_tokens": 98304}
+    assert settings == Settings(**sizes, cache_mode="6,4", split="tensor", vision=True)
 
 
 def test_a_flag_without_a_value_leaves_the_model_alone():
@@ -108,6 +106,7 @@ def test_an_unknown_flag_or_value_is_an_error(words, capsys):
         ["a", "--model", "b"],
         ["--model_path", "a", "--gguf_path", "b", "--hf-config-path", "c"],
         ["--split", "layer", "--tensor-parallel"],
+        ["--cache-mode", "8,8", "-ctk", "q4_0"],
     ],
 )
 def test_flags_that_disagree(words):

@@ -9,6 +9,7 @@ from engine.checkpoint.files import without_collection
 from engine.checkpoint.projectors import find_projector, open_projector
 from engine.errors import EngineError
 from engine.formats import FORMATS
+from engine.layers.cache_modes import read_cache_mode, with_cache_mode
 from engine.layers.decoder import Decoder
 from engine.layers.deferral import defer_experts
 from engine.layers.vision import MOST_IMAGE_TOKENS
@@ -48,8 +49,10 @@ def describe_layers(checkpoint: Checkpoint, settings: Settings) -> Decoder:
     deferred = settings.deferred_experts or 0
     if deferred < 0:
         raise EngineError(f"--deferred-experts must be 0 or more, not {deferred}.")
+    mode = read_cache_mode(settings.cache_mode)
     with without_collection():
         decoder = defer_experts(build_decoder(checkpoint), deferred)
+    decoder = with_cache_mode(decoder, mode)
     if settings.vision and not decoder.vision:
         raise EngineError(
             f"--vision True asks for images, but {checkpoint.path} has no vision tower that "

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from engine.kernels.cache_mode import UNQUANTISED, CacheMode
 from engine.kernels.ops import Batch, Buffer, Heads, Ops
 from engine.layers.base import Allotment, Linear, LoadedAttention, Norm, absent
 from engine.layers.sharding import Share, input_unit
@@ -39,6 +40,7 @@ class Attention:
     sinks: StoredTensor | None = None
     norms_values: bool = False
     rotary: range | None = None
+    cache: CacheMode = UNQUANTISED
 
     state_bytes = 0
 
@@ -52,7 +54,7 @@ class Attention:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return 2 * self.kv_heads * self.head_size * 2
+        return self.kv_heads * self.cache.head_bytes(self.head_size)
 
     @property
     def inputs(self) -> tuple[Linear, ...]:
@@ -111,6 +113,7 @@ class Attention:
             norms_values=self.norms_values,
             keys_are_values=self.value is None,
             rotary=self.rotary,
+            cache=self.cache,
         )
         kv = ops.kv_pages(allotment.kv_pages, heads)
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from engine.kernels.cache_mode import UNQUANTISED, CacheMode
 from engine.kernels.ops import Batch, Buffer, LatentHeads, Ops
 from engine.layers.base import Allotment, LoadedAttention, Norm, absent
 from engine.layers.sharding import Share, input_unit
@@ -32,6 +33,7 @@ class LatentAttention:
     value_size: int
     scale: float
     interleaved_rotation: bool = True
+    cache: CacheMode = UNQUANTISED
 
     state_bytes = 0
 
@@ -57,7 +59,8 @@ class LatentAttention:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return 2 * self.compress.shape[0] if self.heads else 0
+        own = self.cache.latent_bytes(self.latent_size, self.rotated_size)
+        return own if self.heads else 0
 
     def dense_tensors(self) -> tuple[StoredTensor, ...]:
         if not self.heads:
@@ -104,6 +107,7 @@ class LatentAttention:
             eps=self.latent_norm.eps,
             keys=ops.matrix(self.keys),
             values=ops.matrix(self.values),
+            cache=self.cache,
         )
         kv = ops.kv_pages(allotment.kv_pages, heads)
         latents_width = sum(each.shape[0] for each in inputs)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from engine.kernels.cache_mode import FLOAT16
 from engine.kernels.gpu import workspace
 from engine.kernels.gpu.workspace import ALIGNMENT, BRIEF_STEP, Array
 from engine.kernels.ops import SMALL_STEP
@@ -156,6 +157,8 @@ def _scratch(layer: Layer, small: bool) -> list[Array]:
     heads, rotated = layer.heads, layer.rotated_size
     arrays = workspace.absorbed_arrays(heads, layer.latent_size, rotated, small)
     expanded = workspace.expanded_arrays(heads, layer.plain_size, rotated, layer.value_size)
+    if layer.cache.keys != FLOAT16:
+        expanded.append(workspace.decoded_array(layer.latent_size + rotated))
     return arrays if small else arrays + expanded
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from engine.kernels import reference
+from engine.kernels.cache_mode import UNQUANTISED, CacheMode
 from engine.kernels.ops import Heads, LatentHeads
 from tests.kernels.test_attention import EPS, Sequences
 
@@ -52,14 +53,15 @@ each_selection = pytest.mark.parametrize(("kept", "group"), [(70, 1), (3, 4), (3
 
 
 @each_selection
-def test_grouped_heads(bench, kept, group):
-    heads = Heads(6, 2, 32, 0.3, True, selected_group=group)
+def test_grouped_heads(bench, kept, group, cache=UNQUANTISED):
+    heads = Heads(6, 2, 32, 0.3, True, selected_group=group, cache=cache)
     sequences = sequences_for(bench, kept, group)
     qkv, expected = bench.normal(2, sequences.length, 10, 32), []
     for which, rows in enumerate(qkv):
         queries, keys, values = np.split(rows, [6, 8], axis=1)
-        turned = map(sequences.turned, (queries, keys))
-        expected.append(sequences.attend(which, *turned, values, heads.scale))
+        keys = reference.cached(sequences.turned(keys), cache.keys)
+        values = reference.cached(values, cache.values)
+        expected.append(sequences.attend(which, sequences.turned(queries), keys, values, 0.3))
 
     inputs = [qkv.reshape(2, -1, 320)]
     error = sequences.worst_error(bench.ops.attention, inputs, heads, np.stack(expected))
@@ -67,7 +69,7 @@ def test_grouped_heads(bench, kept, group):
 
 
 @each_selection
-def test_latent_heads(bench, kept, group):
+def test_latent_heads(bench, kept, group, cache=UNQUANTISED):
     count, ops, sequences = 2 if bench.on_gpu else 33, bench.ops, sequences_for(bench, kept, group)
     (keys, to_keys), (values, to_values) = (bench.tensor("F32", count * 32, 32) for _ in range(2))
     queries, latents = (
@@ -76,18 +78,26 @@ def test_latent_heads(bench, kept, group):
     )
     expected = []
     for which, (own, rows) in enumerate(zip(queries, latents, strict=True)):
-        latent = reference.rms_norm(rows[:, None, :32], 1, EPS)
+        latent = reference.cached(reference.rms_norm(rows[:, None, :32], 1, EPS), cache.keys)
         absorbed = np.einsum("thp,hlp->thl", own[..., :32], to_keys.reshape(count, 32, 32))
         absorbed = np.dstack([absorbed, sequences.turned(own[..., 32:])])
-        cached = np.dstack([latent, sequences.turned(rows[:, None, 32:])])
+        turned = reference.cached(sequences.turned(rows[:, None, 32:]), cache.rotated_bits)
+        cached = np.dstack([latent, turned])
         means = sequences.attend(which, absorbed, cached, latent, 0.2).reshape(-1, count, 32)
         expected.append(np.einsum("thl,hvl->thv", means, to_values.reshape(count, 32, 32)))
     weights = bench.put(np.ones(32, np.float32)), EPS, ops.matrix(keys), ops.matrix(values)
-    heads = LatentHeads(count, 32, 16, 32, 32, 0.2, True, *weights, selected_group=group)
+    heads = LatentHeads(
+        count, 32, 16, 32, 32, 0.2, True, *weights, selected_group=group, cache=cache
+    )
 
     inputs, shape = [queries.reshape(2, -1, count * 48), latents], (2, -1, count * 32)
     error = sequences.worst_error(ops.latent_attention, inputs, heads, np.reshape(expected, shape))
     assert error < (3e-2 if bench.on_amx else 5e-3)
+
+
+def test_quantised_rows_are_selected_too(bench):
+    test_grouped_heads(bench, 2, 2, CacheMode(3, 8))
+    test_latent_heads(bench, 2, 2, CacheMode(6, 6))
 
 
 @pytest.mark.parametrize("chosen", [(0, 3), (-1, 0), (1, 1)])

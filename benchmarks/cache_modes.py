@@ -1,0 +1,123 @@
+"""KL divergence and speed of each cache mode on the CPU. Run from the checkout:
+
+python -m benchmarks.cache_modes divergence MODEL [--peer]
+python -m benchmarks.cache_modes speed MODEL [--threads N]
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from engine.checkpoint import open_checkpoint
+from engine.kernels.cache_mode import UNQUANTISED, CacheMode
+from engine.kernels.ops import PAGE_TOKENS
+from engine.layers.cache_modes import read_cache_mode, with_cache_mode
+from engine.layers.decoder import Decoder
+from engine.models import build_decoder
+from engine.placement.plan import Plan, ThreadPlan
+from engine.runtime.runner import ModelRunner
+from engine.runtime.step import Span
+from engine.text import load_tokenizer
+
+MODES = "8,8", "7,7", "6,6", "6,4", "5,5", "4,4", "3,3", "2,2"
+PEER_TYPES = "Q8_0", "Q5_0", "Q4_0"
+PROMPT, REPLY = 64, 16
+
+Logits = Callable[[list[int]], np.ndarray]
+
+
+def windlass(decoder: Decoder, mode: CacheMode, args: argparse.Namespace) -> Logits:
+    tokens = args.length
+    plan = Plan(tokens, ThreadPlan(args.threads), step_tokens=tokens, step_outputs=tokens)
+    runner = ModelRunner(with_cache_mode(decoder, mode), plan)
+    return lambda ids: runner.step([Span(ids, 0, range(plan.kv_pages), len(ids))]).copy()
+
+
+def llama_cpp(kind: str, args: argparse.Namespace) -> Logits:
+    import llama_cpp as ll
+
+    number = getattr(ll, f"GGML_TYPE_{kind}")
+    cache = {"type_k": number, "type_v": number, "flash_attn": True, "n_ctx": args.length}
+    threads = {"n_threads": args.threads, "n_threads_batch": args.threads}
+    model = ll.Llama(args.model, logits_all=True, verbose=False, **cache, **threads)
+
+    def logits(ids: list[int]) -> np.ndarray:
+        model.reset()
+        model.eval(ids)
+        return np.array(model.scores[: len(ids)])
+
+    return logits
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    logits = logits - logits.max(-1, keepdims=True)
+    return np.asarray(logits - np.log(np.exp(logits).sum(-1, keepdims=True, dtype=float)), "f4")
+
+
+def divergence(decoder: Decoder, args: argparse.Namespace) -> Iterator[str]:
+    """From the same engine with 16-bit KV, on the longest chapters of Python's reference."""
+    tokenizer = load_tokenizer(open_checkpoint(args.model))
+    chapters = sorted(set(topics.values()), key=len, reverse=True)[: args.passages]
+    passages = [tokenizer.encode(each)[: args.length] for each in chapters]
+
+    def predict(logits: Logits) -> np.ndarray:
+        return np.vstack([log_softmax(logits(ids)) for ids in passages])
+
+    def compare(truth: np.ndarray, guess: np.ndarray) -> str:
+        mean = (np.exp(truth) * (truth - guess)).sum(-1, dtype=float).mean()
+        return f"KL {mean:.5f}, same best token {np.mean(truth.argmax(1) == guess.argmax(1)):.1%}"
+
+    truth = predict(windlass(decoder, UNQUANTISED, args))
+    for mode in map(read_cache_mode, args.modes):
+        yield f"{mode}: {compare(truth, predict(windlass(decoder, mode, args)))}"
+    if args.peer:
+        truth = predict(llama_cpp("F16", args))
+        for kind in PEER_TYPES:
+            yield f"llama.cpp {kind}: {compare(truth, predict(llama_cpp(kind, args)))}"
+
+
+def speed(decoder: Decoder, args: argparse.Namespace) -> Iterator[str]:
+    """At the end of a context whose pages are all copies of the first."""
+    clock = time.process_time if args.threads == 1 else time.perf_counter
+    plan = Plan(args.context, ThreadPlan(args.threads), copy_to_large_pages=True)
+
+    def seconds(runner: ModelRunner, start: int, count: int) -> float:
+        began = clock()
+        runner.step([Span(range(1000, 1000 + count), start, range(plan.kv_pages), 1)])
+        return clock() - began
+
+    for mode in UNQUANTISED, *map(read_cache_mode, args.modes):
+        runner = ModelRunner(with_cache_mode(decoder, mode), plan)
+        seconds(runner, 0, PAGE_TOKENS)
+        first = runner.read_page(0)
+        for page in range(1, plan.kv_pages):
+            runner.write_page(page, first)
+        depth = args.context - PROMPT - REPLY
+        prefill = PROMPT / seconds(runner, depth, PROMPT)
+        decode = 1 / statistics.median(seconds(runner, depth + PROMPT + i, 1) for i in range(REPLY))
+        size = runner.page_bytes * plan.kv_pages >> 20
+        yield f"{mode}: {size:,} MiB, prefill {prefill:.1f}, decode {decode:.2f} tokens/s"
+
+
+def main() -> None:
+    measures = {each.__name__: each for each in (divergence, speed)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("model")
+    parser.add_argument("--modes", nargs="+", default=MODES)
+    parser.add_argument("--threads", type=int, default=8, help="one is timed by its CPU time")
+    parser.add_argument("--context", type=int, default=32768, help="for speed")
+    parser.add_argument("--passages", type=int, default=2)
+    parser.add_argument("--length", type=int, default=1024, help="of a passage")
+    parser.add_argument("--peer", action="store_true", help="llama.cpp's divergence too")
+    args = parser.parse_args()
+    for line in measures[args.measure](build_decoder(open_checkpoint(args.model)), args):
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
