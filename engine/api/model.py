@@ -10,7 +10,7 @@ from engine.api.opening import describe_layers, idle_quantisation, open_files
 from engine.checkpoint import Checkpoint
 from engine.errors import EngineError
 from engine.measurement.calibration import Calibration
-from engine.measurement.survey import survey_machine
+from engine.measurement.survey import survey_machine, with_disk_speed
 from engine.parallel.process import WorkerProcess
 from engine.placement.planner import place
 from engine.placement.team import Team
@@ -51,7 +51,9 @@ class Model:
         self.introduce: Callable[[WorkerProcess], None] = lambda worker: None
         if settings.machines is None:
             machine = survey_machine(request, on_status)
-            self.placement = place(self.decoder, request, machine)
+            self.placement = with_disk_speed(
+                place(self.decoder, request, machine), machine, on_status
+            )
         else:
             from engine.hosts.agreement import Agreement
 

@@ -10,7 +10,7 @@ from engine.diagnosis.report import Finding, failure
 from engine.errors import EngineError
 from engine.layers.decoder import Decoder
 from engine.measurement.jobs import Progress
-from engine.measurement.survey import survey_machine
+from engine.measurement.survey import survey_machine, with_disk_speed
 from engine.placement.machine import Machine
 from engine.placement.obstacles import Obstacle
 from engine.placement.planner import Placement, Request, place
@@ -89,7 +89,8 @@ def _placement(
     decoder: Decoder, request: Request, machine: Machine, on_status: Progress
 ) -> Iterator[Finding]:
     try:
-        placement = place(decoder, request, survey_machine(request, on_status, machine))
+        machine = survey_machine(request, on_status, machine)
+        placement = with_disk_speed(place(decoder, request, machine), machine, on_status)
     except EngineError as error:
         yield failure("Placement", str(error))
         return

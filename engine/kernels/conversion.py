@@ -1,6 +1,7 @@
 """Reading a piece of a tensor on one thread, in the format that the kernels are to see."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import assert_never
@@ -96,9 +97,8 @@ def shrunk(path: Path) -> EngineError:
     return EngineError(f"{path} has shrunk since it was opened. Start again.")
 
 
-def _read_into(path: Path, offset: int, out: np.ndarray) -> np.ndarray:
+def _read_buffered(path: Path, offset: int, rest: memoryview) -> None:
     # Unlike a mapping, this takes no page faults, and a failing disk is an error and no crash.
-    rest = out.data.cast("B")
     try:
         with path.open("rb", buffering=0) as file:
             file.seek(offset)
@@ -110,6 +110,16 @@ def _read_into(path: Path, offset: int, out: np.ndarray) -> np.ndarray:
         raise EngineError(
             f"Cannot read {path}: {error.strerror}. Check the file and its disk, and start again."
         ) from None
+
+
+# How this thread reads. Those that page experts in keep clear of the file cache.
+reader: ContextVar[Callable[[Path, int, memoryview], None]] = ContextVar(
+    "reader", default=_read_buffered
+)
+
+
+def _read_into(path: Path, offset: int, out: np.ndarray) -> np.ndarray:
+    reader.get()(path, offset, out.data.cast("B"))
     return out
 
 

@@ -32,6 +32,7 @@ from engine.kernels.ops import (
     Pooling,
     Routing,
 )
+from engine.kernels.paging import PagedLayer, Pager
 from engine.kernels.residual_ops import ResidualOps
 from engine.native import native
 from engine.weights import StoredTensor
@@ -82,6 +83,7 @@ class CpuOps:
         *,
         pools: int = 1,
         copy_to_large_pages: bool = False,
+        paged_share: float | None = None,
         instruction_set: str | None = None,
         exchange: Exchange | None = None,
     ) -> None:
@@ -91,6 +93,9 @@ class CpuOps:
         self.files = MappedFiles()
         # A large page lies on one node, and would hold several pools' rows.
         self.large_pages = pools == 1
+        self.pager = None
+        if paged_share is not None:
+            self.pager = Pager(paged_share, self.large_pages, self.processor.place_pages)
         self._step_tokens = step_tokens
         self._copy_to_large_pages = copy_to_large_pages
         self._arena = np.zeros(0, np.uint8)
@@ -123,16 +128,20 @@ class CpuOps:
         return lambda rows, out: self.processor.dequantise_rows(matrix, rows, scale, out)
 
     def matrix(self, stored: StoredTensor) -> native.Matrix:
-        return self._load([stored])[0]
+        return self._load([stored], self.weight_bytes([stored]))[0]
 
     def expert_bank(
         self, weights: ExpertWeights, top_k: int, share: ExpertShare
     ) -> native.ExpertBank:
         ids = [*share.held, *share.on_host]
         projections = weights.gate, weights.up, weights.down
-        matrices = self._load([projection[expert] for projection in projections for expert in ids])
+        tensors = [projection[expert] for projection in projections for expert in ids]
+        matrices = self._load(tensors, self.expert_bytes(tensors))
         gate, up, down = (matrices[i * len(ids) : (i + 1) * len(ids)] for i in range(3))
-        return self.bank_from(weights, ids, gate, up, down)
+        bank = self.bank_from(weights, ids, gate, up, down)
+        if self.pager:
+            self.pager.add_layer(bank, weights, top_k, ids)
+        return bank
 
     def router(
         self,
@@ -149,6 +158,8 @@ class CpuOps:
             self.linear(x, weights, logits, bias=bias)
             self.route(logits, gating, out)
 
+        if paged := self.paged(bank):
+            paged.route = route
         return route
 
     def kv_pages(self, pages: int, heads: Heads | LatentHeads | Pooling) -> np.ndarray:
@@ -180,8 +191,17 @@ class CpuOps:
         """
         self.processor.place_pages(arrays)
 
-    def _load(self, tensors: Sequence[StoredTensor]) -> list[native.Matrix]:
-        pairs = zip(self.weight_bytes(tensors), tensors, strict=True)
+    def paged(self, bank: native.ExpertBank) -> PagedLayer | None:
+        return self.pager.layers.get(bank) if self.pager else None
+
+    def expert_bytes(self, tensors: Sequence[StoredTensor]) -> list[np.ndarray]:
+        """If experts are paged, their bank must then be given to the pager."""
+        return self.pager.stand_ins(tensors) if self.pager else self.weight_bytes(tensors)
+
+    def _load(
+        self, tensors: Sequence[StoredTensor], arrays: Sequence[np.ndarray]
+    ) -> list[native.Matrix]:
+        pairs = zip(arrays, tensors, strict=True)
         return [self.matrix_from(data, each.format, each.shape, each.lead) for data, each in pairs]
 
     def weight_bytes(self, tensors: Sequence[StoredTensor]) -> list[np.ndarray]:
@@ -431,6 +451,7 @@ class CpuOps:
                 x, bank, routing.experts, routing.weights, first, count, scale, sums
             )
 
+        self.announce(x, bank, routing.experts)
         # Nothing is awaited here, so deferring only gives the same result as on a GPU.
         prompt = routing.experts.shape[1] - deferral.choices
         mix(0, prompt, out)
@@ -442,6 +463,11 @@ class CpuOps:
             mix(prompt, deferral.choices, deferred)
         if meanwhile:
             meanwhile()
+
+    def announce(self, x: np.ndarray, bank: native.ExpertBank, experts: np.ndarray) -> None:
+        """Start reading the paged experts of this routing, and those that are likely to follow."""
+        if paged := self.paged(bank):
+            paged.announce(self._program, x, experts)
 
     def clear(self, out: np.ndarray) -> None:
         self._program.clear(out)

@@ -1,5 +1,8 @@
 """The CPU's side of the mailbox: it runs what a GPU leaves to it in a small step."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from engine.kernels.cpu import CpuOps
@@ -38,6 +41,9 @@ class HostExperts:
 
     def __init__(self, cpu: CpuOps, hidden: int, inner: int, top_k: int) -> None:
         self._service = native.ExpertService(cpu.processor, hidden, inner, top_k, SMALL_STEP)
+        self._cpu, self._hidden, self._top_k = cpu, hidden, top_k
+        self._banks: list[native.ExpertBank] = []
+        self._announcements: dict[tuple[int, int, int], Callable[[], None]] = {}
         mailbox = self._service.mailbox
         # Page-aligned, for the GPU to pin.
         self.memory: np.ndarray = mailbox.memory.view()
@@ -53,6 +59,7 @@ class HostExperts:
 
     def add_layer(self, bank: native.ExpertBank) -> int:
         """Return the number by which requests name the layer."""
+        self._banks.append(bank)
         return self._service.add_layer(bank)
 
     def serve(self, rounds: int, patience: float) -> int:
@@ -60,4 +67,16 @@ class HostExperts:
 
         It returns early once it has waited `patience` seconds for a round.
         """
-        return self._service.serve(rounds, patience)
+        return self._service.serve(rounds, patience, self._announce if self._cpu.pager else None)
+
+    def _announce(self, slot_at: int) -> None:
+        """Tell the pager of the request in that slot, before it is answered."""
+        header = np.frombuffer(self.memory.data, HEADER, 1, slot_at)[0]
+        key = _, layer, tokens = slot_at, int(header["layer"]), int(header["tokens"])
+        if key not in self._announcements:
+            table = partial(np.ndarray, buffer=self.memory.data)
+            x = table((tokens, self._hidden), np.float32, offset=slot_at + self.rows_at)
+            experts = table((tokens, self._top_k), np.int32, offset=slot_at + self.experts_at)
+            announce = partial(self._cpu.announce, x, self._banks[layer], experts)
+            self._announcements[key] = self._cpu.record(announce)
+        self._announcements[key]()

@@ -52,7 +52,7 @@ class MappedFiles:
                 on_progress(size)
 
         try:
-            for piece, out in _pieces(parts):
+            for piece, out in pieces(parts):
                 if len(running) == _QUEUED:
                     finish_oldest()
                 running.append((self._readers.submit(fill, piece, out), out.size))
@@ -80,7 +80,8 @@ class MappedFiles:
         return mapping
 
 
-def _pieces(parts: Iterable[Part]) -> Iterator[Part]:
+def pieces(parts: Iterable[Part]) -> Iterator[Part]:
+    """Cut tensors and their arrays into pieces for `fill`."""
     for stored, out in parts:
         if out.dtype != np.uint8 or out.size != stored.nbytes or not out.flags.c_contiguous:
             raise ValueError(f"{stored.name} needs {stored.nbytes} contiguous bytes")

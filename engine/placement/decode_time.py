@@ -1,10 +1,10 @@
-"""Predict how long a layout takes to decode a token. It only has to rank layouts."""
+"""Predict how long a layout takes to decode a token. It is rough, and mostly ranks layouts."""
 
 from collections.abc import Iterable
 
 from engine.layers.decoder import Block
 from engine.layers.feed_forward import MixtureOfExperts
-from engine.placement.footprint import loaded_bytes
+from engine.placement.footprint import all_expert_bytes, loaded_bytes
 from engine.placement.layout import Layout
 from engine.placement.machine import Memory
 
@@ -15,6 +15,9 @@ TYPICAL_CONTEXT = 2048
 ASSUMED_RAM_SPEED = 50e9
 # What a card's link adds to that. On a desktop, it reads the same RAM as the cores.
 ASSUMED_LINK_SPEED = 10e9
+ASSUMED_DISK_SPEED = 2e9
+# Of the disk's time and the processors', this much of the shorter is hidden behind the longer.
+DISK_OVERLAP = 0.5
 
 
 def miss_rate(cached: float) -> float:
@@ -23,9 +26,26 @@ def miss_rate(cached: float) -> float:
 
 
 def decode_seconds(layout: Layout, memory: Memory) -> float:
-    """For a layout on cards."""
-    ram_speed = memory.speed or ASSUMED_RAM_SPEED
-    return sum(_group_seconds(layout, group, ram_speed) for group in layout.groups)
+    ram_speed, decoder = memory.speed or ASSUMED_RAM_SPEED, layout.decoder
+    if layout.cards:
+        computing = sum(_group_seconds(layout, group, ram_speed) for group in layout.groups)
+    else:
+        computing = cpu_seconds(decoder.blocks, ram_speed) + decoder.head.weight.nbytes / ram_speed
+    if layout.paged_share is None:
+        return computing
+    missed = miss_rate(1 - bytes_on_disk(layout) / all_expert_bytes(decoder.blocks))
+    reading = missed * sum(map(_routed, decoder.blocks)) / (memory.disk_speed or ASSUMED_DISK_SPEED)
+    return computing + reading - DISK_OVERLAP * min(computing, reading)
+
+
+def bytes_on_disk(layout: Layout) -> int:
+    """Of the experts that neither RAM nor VRAM holds, at any one time."""
+    if layout.paged_share is None:
+        return 0
+    total, ranks = all_expert_bytes(layout.decoder.blocks), range(len(layout.cards))
+    # VRAM's copies of pinned experts free no RAM.
+    in_vram = sum(layout.vram(rank).experts for rank in ranks) * (1 - layout.pinned_bytes / total)
+    return max(0, total - layout.ram.experts - int(in_vram))
 
 
 def cpu_seconds(blocks: Iterable[Block], ram_speed: float) -> float:

@@ -15,6 +15,7 @@ from engine.placement.gpu_share import fill_cards
 from engine.placement.layout import Layout
 from engine.placement.machine import Machine
 from engine.placement.obstacles import raise_commit_limit
+from engine.placement.paging import is_requantised, least_cache, page_experts, spare_bytes
 from engine.placement.pinning import pin_experts, unlock_experts
 from engine.placement.plan import Plan
 from engine.placement.request import LAYER, MAX_DRAFT_TOKENS, Request
@@ -52,12 +53,14 @@ class Fitting:
         return len(self.cards) or self.request.ranks or 1
 
     def fit(self) -> Layout | None:
-        contexts = [self.request.tokens] if self.request.tokens else self._automatic_contexts()
-        layout = next(filter(self._fits, map(self._arrange, contexts)), None)
+        layout = next(filter(self._fits_unpaged, self._options()), None)
         if layout is None:
-            return None
-        layout = pin_experts(unlock_experts(layout, self.machine), self.machine)
-        return layout.with_all(copy_to_large_pages=self._has_room_to_copy(layout))
+            return next(filter(None, map(self._paged, self._options())), None)
+        whole = pin_experts(unlock_experts(layout, self.machine), self.machine)
+        # With no room even for the least cache, the system pages the files' mappings.
+        if whole.ram.total > self.machine.memory.available and (paged := self._paged(layout)):
+            return paged
+        return whole.with_all(copy_to_large_pages=self._has_room_to_copy(whole))
 
     @property
     def reaches_cards(self) -> bool:
@@ -152,6 +155,10 @@ class Fitting:
         least = min((seconds for seconds, _ in timed), default=0)
         return next((each for seconds, each in timed if seconds <= least * PLAIN_MARGIN), None)
 
+    def _options(self) -> Iterator[Layout]:
+        tokens = self.request.tokens
+        return map(self._arrange, [tokens] if tokens else self._automatic_contexts())
+
     def _automatic_contexts(self) -> Iterator[int]:
         """In order of preference."""
         limit = self.decoder.max_context
@@ -188,15 +195,25 @@ class Fitting:
         )
 
     def _fits(self, layout: Layout) -> bool:
+        return self._fits_unpaged(layout) or self._paged(layout) is not None
+
+    def _fits_unpaged(self, layout: Layout) -> bool:
         return self._shortage(layout) is None
+
+    def _paged(self, layout: Layout) -> Layout | None:
+        if self._lacks_cards(layout) or is_requantised(self.decoder):
+            return None
+        return page_experts(layout, self.request, self.machine)
+
+    def _lacks_cards(self, layout: Layout) -> bool:
+        return not layout.cards and (len(self.cards) > 1 or self.request.requires_gpu)
 
     def _shortage(self, layout: Layout) -> tuple[str, str] | None:
         """What the machine lacks for the layout, and a remedy other than a shorter context."""
         memory, ram, context = self.machine.memory, layout.ram, layout.team.plans[0].all_tokens
-        if not layout.cards and len(self.cards) > 1:
-            return self.vram_shortage(context), "give it more VRAM, or use fewer ranks"
-        if not layout.cards and self.request.requires_gpu:
-            return self.vram_shortage(context), "give it more VRAM, or pass --devices cpu"
+        if self._lacks_cards(layout):
+            other_way = "use fewer ranks" if len(self.cards) > 1 else "pass --devices cpu"
+            return self.vram_shortage(context), f"give it more VRAM, or {other_way}"
         if ram.essential > memory.available:
             return (
                 f"Too little RAM: the dense weights ({show_size(ram.dense)}), KV for "
@@ -206,9 +223,20 @@ class Fitting:
                 f"free {show_size(ram.essential - memory.available)} of RAM, or use "
                 f"{'fewer ranks, or ' * (self.ranks > 1)}a smaller quantisation or model",
             )
-        if (needed := ram.essential + ram.converted) > memory.available:
+        needed = ram.essential + ram.converted
+        if needed > memory.available and not is_requantised(self.decoder):
+            needed = min(
+                needed, ram.essential + least_cache(layout) + spare_bytes(memory.available)
+            )
             return (
-                "Too little RAM: experts that are converted while loading cannot be paged from "
+                "Too little RAM: even with the experts read from disk, the model needs "
+                f"{show_size(needed)}, but {show_size(memory.available)} of "
+                f"{show_size(memory.total)} is available.",
+                "close other programs, or use a smaller quantisation or model",
+            )
+        if needed > memory.available:
+            return (
+                "Too little RAM: experts that are rounded while loading cannot be paged from "
                 f"disk. They take {show_size(ram.converted)}, and the whole {show_size(needed)}, "
                 f"but {show_size(memory.available)} of {show_size(memory.total)} is available.",
                 f"free {show_size(needed - memory.available)} of RAM, convert to fewer bits with "

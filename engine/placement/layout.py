@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from engine.layers.decoder import Block, Decoder
+from engine.layers.feed_forward import MixtureOfExperts
 from engine.placement.card_choice import Cards
 from engine.placement.footprint import (
     Footprint,
@@ -123,9 +124,41 @@ class Layout:
     def pinned_bytes(self) -> int:
         return sum(plan.gpu.pinned_bytes for plan in self.team.plans if plan.gpu)
 
+    @property
+    def paged_share(self) -> float | None:
+        return self.team.plans[0].paged_share
+
+    @cached_property
+    def paged_bytes(self) -> int:
+        """Of the experts that are neither pinned nor in VRAM for good."""
+        fixed = 0
+        for rank in self.ranks if self.cards else ():
+            part = self.parts[rank]
+            pairs = list(zip(part.blocks, self.team.expert_shares(rank, part), strict=True))
+            fixed += sum(
+                (len(share.held) + share.pinned) * block.experts.bytes_each
+                for block, share in pairs[self.gpu(rank).first_block :]
+                if block.experts
+            )
+        return all_expert_bytes(self.decoder.blocks) - fixed
+
     @cached_property
     def ram(self) -> Footprint:
-        """Of all ranks together. An expert is in RAM once, if no card holds it or it is pinned."""
+        """Of all ranks together."""
+        share = self.paged_share
+        experts = self._whole_experts() if share is None else self._paged_experts(share)
+        return sum(map(self.worker, self.ranks), experts + Footprint(workspace=self.shared_bytes))
+
+    def _paged_experts(self, share: float) -> Footprint:
+        """No file backs them. The CPU also has copies of the cards' routers, to run them early."""
+        blocks = (block for rank in self.ranks if self.cards for block in self.on_gpu(rank))
+        layers = (block.feed_forward for block in blocks)
+        routers = sum(each.router.nbytes for each in layers if isinstance(each, MixtureOfExperts))
+        kept = self.pinned_bytes + int(share * self.paged_bytes)
+        return Footprint(dense=routers, experts=kept, converted=kept)
+
+    def _whole_experts(self) -> Footprint:
+        """An expert is in RAM once, if no card holds it or it is pinned."""
         blocks, experts, converted = self.decoder.blocks, 0, 0
         for group in self.groups if self.cards else ():
             held = [self.gpu(rank).resident_experts for rank in group]
@@ -138,9 +171,5 @@ class Layout:
                 converted -= sum(converted_expert_bytes(part, counts) for counts in held)
         counts = (block.experts.count if block.experts else 0 for block in blocks)
         converted += converted_expert_bytes(blocks, counts)
-        common = Footprint(
-            experts=max(experts + all_expert_bytes(blocks), converted),
-            converted=converted,
-            workspace=self.shared_bytes,
-        )
-        return sum(map(self.worker, self.ranks), common)
+        experts = max(experts + all_expert_bytes(blocks), converted)
+        return Footprint(experts=experts, converted=converted)

@@ -41,6 +41,7 @@ class Memory:
     commit_limit: int | None = None
     commit_available: int | None = None
     speed: float | None = None  # bytes a second that decoding reads, if measured
+    disk_speed: float | None = None  # the same for the model's disk
     pin_limit: int | None = None  # the user's, on all pinned RAM
 
 

@@ -1,5 +1,7 @@
 """How many bytes of experts each rank may copy into pinned RAM, from which its card reads them."""
 
+from collections.abc import Iterator
+
 from engine.placement.footprint import all_expert_bytes, pinned_for_steps
 from engine.placement.layout import Layout
 from engine.placement.machine import Machine
@@ -23,10 +25,15 @@ def unlock_experts(layout: Layout, machine: Machine) -> Layout:
 
 
 def pin_experts(layout: Layout, machine: Machine) -> Layout:
-    wishes = [_wish(layout, rank) for rank in layout.ranks] if layout.cards else []
+    wanted = sum(_wish(layout, rank) for rank in layout.ranks) if layout.cards else 0
+    return pin_at_most(layout, machine, min(_room(layout, machine, wanted))) if wanted else layout
+
+
+def pin_at_most(layout: Layout, machine: Machine, most: int) -> Layout:
+    wishes = [_wish(layout, rank) for rank in layout.ranks]
     if not (wanted := sum(wishes)):
         return layout
-    allowed = max(0, min(wanted, *_limits(layout, machine, wanted)))
+    allowed = max(0, min(wanted, most, *_caps(layout, machine)))
     for rank, wish in enumerate(wishes):
         layout = layout.with_gpus([rank], pinned_bytes=wish * allowed // wanted)
     return layout
@@ -38,24 +45,26 @@ def _wish(layout: Layout, rank: int) -> int:
     return bytes_on_host(part, layout.team.expert_shares(rank, part))
 
 
-def _limits(layout: Layout, machine: Machine, wanted: int) -> list[int]:
+def _room(layout: Layout, machine: Machine, wanted: int) -> Iterator[int]:
     memory, ram = machine.memory, layout.ram
     on_cpu = all_expert_bytes(block for rank in layout.ranks for block in layout.on_cpu(rank))
     # Converted experts are in RAM whether they are pinned or not.
     converted = max(0, ram.converted - on_cpu)
     margin = max(int(memory.total * MARGIN_SHARE), MARGIN_BYTES)
     room = memory.available - margin - (ram.total - ram.experts) - on_cpu
-    # What does not fit is paged from disk, which needs a file cache: up to half of the room.
+    # What does not fit stays mapped, which needs a file cache: up to half of the room.
     cache = 0 if converted else min(max(0, wanted - room), room // 2)
-    limits = [room - cache]
-    if machine.windows:
-        limits.append(int(memory.total * WDDM_SHARE) - _mailbox_bytes(layout))
+    yield room - cache
     if memory.commit_available is not None:
         spare = memory.commit_available - ram.scratch - layout.vram_budget - MARGIN_BYTES
-        limits.append(converted + max(0, spare))
-    if memory.pin_limit is not None:
-        limits.append(memory.pin_limit - _mailbox_bytes(layout))
-    return limits
+        yield converted + max(0, spare)
+
+
+def _caps(layout: Layout, machine: Machine) -> Iterator[int]:
+    if machine.windows:
+        yield int(machine.memory.total * WDDM_SHARE) - _mailbox_bytes(layout)
+    if machine.memory.pin_limit is not None:
+        yield machine.memory.pin_limit - _mailbox_bytes(layout)
 
 
 def _mailbox_bytes(layout: Layout) -> int:

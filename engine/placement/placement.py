@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from engine.placement.decode_time import ASSUMED_DISK_SPEED, bytes_on_disk, decode_seconds
 from engine.placement.footprint import Footprint
 from engine.placement.layout import Layout
 from engine.placement.machine import Memory
@@ -49,7 +50,7 @@ class Placement:
 
     def table(self) -> str:
         rows = [["", "blocks", "dense", "KV", "experts", "working", "total"], *self._rows()]
-        remarks = (*self._split(), self._summary(), *self._experts_in_ram())
+        remarks = (*self._split(), self._summary(), *self._experts_in_ram(), *self._disk_speed())
         return "\n".join([*_aligned(rows), *remarks, *(f"Note: {note}" for note in self.notes)])
 
     def predictions(self) -> str:
@@ -67,6 +68,11 @@ class Placement:
         )
 
     def _rows(self) -> Iterator[list[str]]:
+        yield from self._memory_rows()
+        if on_disk := bytes_on_disk(self.layout):
+            yield _row("disk", 0, Footprint(experts=on_disk))
+
+    def _memory_rows(self) -> Iterator[list[str]]:
         layout, available = self.layout, self.memory.available
         for rank, chosen in enumerate(layout.cards):
             yield _row(chosen.device, len(layout.on_gpu(rank)), layout.vram(rank), chosen.budget)
@@ -74,6 +80,7 @@ class Placement:
             blocks = sum(len(layout.on_cpu(rank)) for rank in layout.ranks)
             yield _row("cpu", blocks, self.ram, available)
             return
+        kept = 1 if layout.paged_share is None else layout.paged_share
         for rank, part in enumerate(layout.parts):
             experts = sum(
                 len(share.held) * each.bytes_each
@@ -82,7 +89,7 @@ class Placement:
                 )
                 if (each := block.experts)
             )
-            used = replace(layout.worker(rank), experts=experts)
+            used = replace(layout.worker(rank), experts=int(experts * kept))
             yield _row(f"cpu, rank {rank}", len(part.blocks), used)
         yield _row("all", len(layout.decoder.blocks), self.ram, available)
 
@@ -115,14 +122,25 @@ class Placement:
     def _experts_in_ram(self) -> Iterator[str]:
         ram, pinned = self.ram, self.layout.pinned_bytes
         if pinned or ram.converted:
-            private = max(pinned, ram.converted)
+            private, paged = max(pinned, ram.converted), self.layout.paged_share is not None
             sizes = {
                 "pinned for the GPU": pinned,
-                "converted while loading": private - pinned,
+                "as a cache of the disk" if paged else "converted while loading": private - pinned,
                 "mapped from the files": ram.experts - private,
             }
             parts = (f"{show_size(size)} {kind}" for kind, size in sizes.items() if size >= 1024)
             yield f"Experts in RAM: {', '.join(parts)}"
+
+    def _disk_speed(self) -> Iterator[str]:
+        if not (on_disk := bytes_on_disk(self.layout)):
+            return
+        speed = self.memory.disk_speed or ASSUMED_DISK_SPEED
+        basis = "" if self.memory.disk_speed else "an assumed "
+        yield (
+            f"The rest are read from disk, at {basis}{speed / 1e9:.2g} GB/s. Expect about "
+            f"{1 / decode_seconds(self.layout, self.memory):.1f} tokens/s, and at least "
+            f"{on_disk / speed:.1f} s for each {self.plan.step_tokens:,} tokens of a prompt"
+        )
 
 
 def _row(device: str, blocks: int, used: Footprint, limit: int | None = None) -> list[str]:

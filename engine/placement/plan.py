@@ -52,6 +52,8 @@ class Plan:
     step_sequences: int = 32
     # Whether RAM has ample room for a copy of the weights that the CPU computes with.
     copy_to_large_pages: bool = False
+    # If the experts exceed RAM: its share of those that are not pinned or fixed in VRAM.
+    paged_share: float | None = None
     # Tokens of KV, shared by all sequences, if that is more than the context.
     kv_tokens: int = 0
     draft_tokens: int = 0  # the most guesses that a step checks for one reply

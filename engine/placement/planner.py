@@ -99,8 +99,8 @@ def _flag_notes(layout: Layout, request: Request) -> Iterator[str]:
 def _cpu_notes(layout: Layout, machine: Machine) -> Iterator[str]:
     if (excess := layout.ram.total - machine.memory.available) > 0:
         yield (
-            f"{show_size(excess)} of the experts do not fit in RAM. They are read from disk "
-            "as needed, which is slower."
+            f"{show_size(excess)} of the experts do not fit in RAM, which has no room for a cache "
+            "of them either. The system pages them in from disk, which is very slow."
         )
     most, plans = simultaneous_threads(machine.cpu), layout.team.plans
     if layout.team.shares and len(plans) > most:

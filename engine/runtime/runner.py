@@ -17,6 +17,7 @@ from engine.placement.plan import Plan
 from engine.placement.team import Team
 from engine.runtime.image_inputs import DeepFeatures, image_features
 from engine.runtime.inputs import StepInputs, StepShape
+from engine.runtime.ram_watch import RamWatch
 from engine.runtime.relay import FINISHED, HANDED_ON, PageMove, Relay, TeamMemory
 from engine.runtime.requests import PromptImage
 from engine.runtime.stages import FinalStage, MiddleStage
@@ -54,8 +55,11 @@ class ModelRunner:
             plan.step_tokens,
             pools=plan.threads.pools,
             copy_to_large_pages=plan.copy_to_large_pages,
+            paged_share=plan.paged_share,
             exchange=exchange,
         )
+        if cpu.pager:
+            RamWatch(team.ranks).follow(cpu.pager)
         gpu = self._gpu_ops(cpu, exchange) if plan.gpu else None
         ops: Ops = gpu or cpu
         self.replies: WholeStage | None = None
@@ -226,7 +230,8 @@ class ModelRunner:
         plan = self._plan
         assert plan.gpu is not None
         # Ranks on one card are time-sliced, so one that spins holds up the one that it waits for.
-        wait = "host" if self._team.shares_a_card else None
+        # And a disk may take longer than a GPU can be let spin.
+        wait = "host" if self._team.shares_a_card or cpu.pager else None
         ops = GpuOps(
             plan.gpu.index,
             cpu,

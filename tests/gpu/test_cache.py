@@ -21,8 +21,10 @@ ALL = range(EXPERTS)
 class Model:
     """Routed layers alone. Float weights make the CPU and the GPU agree closely."""
 
-    def __init__(self, folder, share, *, layers=2, deferred=0, transient=1 << 20, **options):
-        cpu = CpuOps(2, step_tokens=STEP)
+    def __init__(
+        self, folder, share, *, layers=2, deferred=0, transient=1 << 20, paged=None, **options
+    ):
+        cpu = CpuOps(2, step_tokens=STEP, paged_share=paged)
         self.ops = ops = make_gpu_ops(cpu, STEP, transient=transient, **{"wait": "spin", **options})
         self.rng, self.deferred, self.layers = np.random.default_rng(0), deferred, []
         self.x, self.y = ops.host_array((2, STEP, HIDDEN), "float32")
@@ -142,6 +144,22 @@ def test_any_order_of_steps_and_any_division_gives_the_reference(tmp_path, name)
     counts = model.ops.expert_counts()
     assert counts.computed > 0
     assert (counts.fetched > 0) == (name != "none pinned")
+
+
+def test_experts_from_disk_reach_the_cache_the_stream_and_the_cpu(tmp_path):
+    model = Model(tmp_path, ExpertShare(range(0), ALL, 1, 1), layers=3, paged=0.0, wait="host")
+    pager = model.ops.kit.cpu.pager
+    assert all(layer.route for layer in pager.layers.values())
+    model.check(1)
+    before = pager.cache.counts().bytes
+
+    model.check(STEP)
+
+    # Its last layer is never guessed at, so no read outlasts the step.
+    assert pager.cache.counts().bytes - before <= 3 * EXPERTS * 3 * 4 * HIDDEN * INNER
+    model.check(2)
+    model.check_books()
+    assert model.ops.expert_counts().computed > 0
 
 
 def test_an_expert_is_split_between_the_link_and_the_cpu(tmp_path):

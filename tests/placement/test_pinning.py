@@ -7,6 +7,7 @@ from engine.kernels.ops import ExpertWeights
 from engine.placement.footprint import all_expert_bytes
 from engine.placement.planner import Request, place
 from engine.placement.sizes import GIB
+from engine.weights import Recoded
 from tests.placement.described import card, machine, model
 
 MOE = model(blocks=12, experts=1024)
@@ -14,11 +15,12 @@ EXPERTS = all_expert_bytes(MOE.blocks)  # 32.7 GiB
 ASKED = Request(context=4096)
 
 
-def converted(decoder):
+def converted(decoder, recipe=Recoded):
     def convert(block):
         stored = block.experts
         matrices = (
-            each[0].recoded(each[0].format) for each in (stored.gate, stored.up, stored.down)
+            each.derive(recipe(each), each.shape, each.format)
+            for each in (stored.gate[0], stored.up[0], stored.down[0])
         )
         experts = ExpertWeights(*((each,) * stored.count for each in matrices))
         return replace(block, feed_forward=replace(block.feed_forward, experts=experts))
@@ -40,10 +42,10 @@ def test_none_are_pinned_where_vram_holds_them():
     assert pinned(machine(card(48))) == [0]
 
 
-def test_a_model_larger_than_ram_leaves_a_file_cache():
-    sizes = [pinned(machine(card(8), ram=ram))[0] / GIB for ram in (4, 16, 32, 37)]
+def test_a_model_that_barely_fits_leaves_a_file_cache():
+    sizes = [pinned(machine(card(8), ram=ram))[0] / GIB for ram in (32, 34, 37)]
     assert sizes == sorted(sizes)
-    assert sizes[0] == 0 and 4 < sizes[1] < 8 and 28 < sizes[3] < 32
+    assert 16 < sizes[0] < 24 and 28 < sizes[2] < 32
 
 
 @pytest.mark.parametrize("split", ["tensor", "layer"])

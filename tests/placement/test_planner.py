@@ -202,12 +202,6 @@ def test_a_limit_on_a_layers_experts_holds_for_all_cards_together():
     assert "--gpu-experts 6 leaves" in placement.table()
 
 
-def test_a_model_larger_than_ram_pages_from_disk():
-    placement = place(MOE, Request(), machine(ram=8))
-    assert "read from disk" in placement.table()
-    assert not placement.plan.copy_to_large_pages
-
-
 def test_too_little_ram_names_the_longest_context_that_fits():
     small = machine(ram=8)
     message = refusal(MOE, Request(context=200_000), small)
@@ -267,7 +261,9 @@ def test_a_plan_never_exceeds_its_budgets(decoder, ram, commit, free, vram_gib, 
     split = gpu.first_block if gpu else len(decoder.blocks)
     assert dense_and_kv(decoder.blocks[:split]) <= placement.ram.essential <= ram * GIB
     assert placement.ram.scratch <= (commit or ram) * GIB
-    if plan.copy_to_large_pages:
+    if plan.paged_share is not None:
+        assert placement.ram.total <= min(ram, commit or ram) * GIB - 256 * MIB
+    elif plan.copy_to_large_pages:
         assert placement.ram.total <= 0.75 * min(ram, commit or ram) * GIB
     if gpu is None:
         return

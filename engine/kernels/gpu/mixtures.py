@@ -96,6 +96,7 @@ class Mixtures:
         )
         if isinstance(layer, CachedLayer):
             layer.router = router
+            layer.store.add_router(stored, gating, bias)
         return router
 
     def route(

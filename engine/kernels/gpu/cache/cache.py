@@ -55,6 +55,7 @@ class ExpertCache:
         books.address[filled] = slots.data_ptr() + layout.size * np.arange(len(filled))
         books.loaded[books.address != 0] = page.parts
         kit.driver.follow(store.send(filled, books.address[filled], kit.driver.mark()))
+        store.rate(page)
         if layout not in self._shares:
             self._shares[layout] = kit.place(np.full(orders.BUCKETS, 0.5, np.float32))
         number = self.small_steps.mailbox.host.add_layer(store.bank)
@@ -152,3 +153,4 @@ class ExpertCache:
             best = wanted[np.argsort(-slow[wanted])[:_RESTOCK_EXPERTS]]
             if len(best) and len(kept := page.admit(best, slow, _RESTOCK_MARGIN)):
                 driver.follow(layer.store.send(kept, page.host.address[kept], None))
+            layer.store.rate(page)

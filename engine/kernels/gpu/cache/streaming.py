@@ -37,6 +37,15 @@ class Task:
     scatter: Launch | None = None
 
 
+def _page_in(task: Task, experts: np.ndarray) -> None:
+    """Start the disk on these, and then on what the next layer will probably miss."""
+    if paged := task.layer.store.paged:
+        paged.want(experts)
+    following = task.layer.foreseeable if task.looks_ahead else None
+    if following and following.store.paged and task.forecast is not None:
+        following.store.paged.guess(np.flatnonzero(following.page.missing & (task.forecast > 0)))
+
+
 class Streamer:
     """For each layer in turn: `note_routed`, `serve`, `finish`.
 
@@ -74,6 +83,7 @@ class Streamer:
         for wave in ring.waves:
             missing[wave.experts] = False
         on_cpu, streamed = self._divide(layer, counts, missing, ring.experts_under_way())
+        _page_in(task, np.concatenate([streamed, on_cpu]))
         # The cached experts join a wave that is on its way already, or else go first and alone.
         first_wave = 1 if ring.waves else 2
         # The pool stages before it computes, and the link then has the pinned ones to go on with.
@@ -140,6 +150,7 @@ class Streamer:
         page.host.fast[:] = page.host.slow[:] = average
         kept = page.admit(np.flatnonzero((waves > 0) & ~cached), average)
         slots[kept] = page.host.address[kept]
+        task.layer.store.rate(page)
 
     def _gather(self, task: Task, rows: int) -> Mark | None:
         if not rows:
