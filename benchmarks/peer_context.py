@@ -84,13 +84,14 @@ class Context:
         share: float = 0,
         flash: bool = True,
         reads_ahead: bool = True,
+        tokens: int | None = None,
     ):
         for name in case.among(*_LONG_PROMPTS) if reads_ahead else ():
             if (name, flash) not in _saved_kv:
                 with Context(model, case, _READING_UBATCH, flash=flash, reads_ahead=False) as other:
                     _saved_kv[name, flash] = other._kv_after(_LONG_PROMPTS[name][:-_LAST_TOKENS])
         params = ll.llama_context_default_params()
-        params.n_ctx, params.n_batch, params.n_ubatch = case.context, BATCH, ubatch
+        params.n_ctx, params.n_batch, params.n_ubatch = tokens or case.context, BATCH, ubatch
         params.n_threads = params.n_threads_batch = case.threads
         params.moe_cache_size, params.moe_cache_cpu_share = cache, share
         params.n_outputs_max = 1
@@ -127,9 +128,7 @@ class Context:
             token = int(self.logits([token]).argmax())
         end = time.perf_counter()
         self.on_walk &= token == ids[-1] + 1 + generate
-        return round(len(ids) / (middle - start), 1), generate and round(
-            generate / (end - middle), 1
-        )
+        return round(len(ids) / (middle - start), 2), round(generate / (end - middle), 2)
 
     def measure(self, workloads: Collection[str], tokens: int) -> Rates:
         """`decode` takes that many tokens, and the warm-up half as many."""
