@@ -14,6 +14,7 @@ from engine.kernels.gpu import attention, dense, embedding, latent_attention, sa
 from engine.kernels.gpu import rows as row_ops
 from engine.kernels.gpu.addition import add
 from engine.kernels.gpu.cache.hand_off import time_hand_offs
+from engine.kernels.gpu.cache.layer import CachedLayer
 from engine.kernels.gpu.decoders import row_type
 from engine.kernels.gpu.dense import Matrix
 from engine.kernels.gpu.driver import Driver
@@ -138,6 +139,8 @@ class GpuOps:
         bias: torch.Tensor | None = None,
     ) -> Callable[[Operand, Routing], None]:
         router = self.mixtures.add_router(stored, gating, bank, bias)
+        if isinstance(bank, CachedLayer):
+            bank.store.add_router(stored, gating, bias)
         return lambda x, out: self.mixtures.route(self._trace, router, bank, x, out)
 
     def row_decoder(

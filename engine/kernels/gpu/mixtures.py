@@ -96,7 +96,6 @@ class Mixtures:
         )
         if isinstance(layer, CachedLayer):
             layer.router = router
-            layer.store.add_router(stored, gating, bias)
         return router
 
     def route(
