@@ -74,9 +74,10 @@ class HostExperts:
         header = np.frombuffer(self.memory.data, HEADER, 1, slot_at)[0]
         key = _, layer, tokens = slot_at, int(header["layer"]), int(header["tokens"])
         if key not in self._announcements:
-            table = partial(np.ndarray, buffer=self.memory.data)
-            x = table((tokens, self._hidden), np.float32, offset=slot_at + self.rows_at)
-            experts = table((tokens, self._top_k), np.int32, offset=slot_at + self.experts_at)
+            slot = self.memory[slot_at:].data
+            x = np.frombuffer(slot, np.float32, tokens * self._hidden, self.rows_at)
+            experts = np.frombuffer(slot, np.int32, tokens * self._top_k, self.experts_at)
+            x, experts = x.reshape(tokens, -1), experts.reshape(tokens, -1)
             announce = partial(self._cpu.announce, x, self._banks[layer], experts)
             self._announcements[key] = self._cpu.record(announce)
         self._announcements[key]()

@@ -1,5 +1,6 @@
 """Experts read on demand give the same bits as experts in RAM, and are read no more than needed."""
 
+import gc
 import os
 import threading
 import time
@@ -189,4 +190,5 @@ def test_no_thread_outlives_its_pager(layers):
     pager = CpuOps(1, paged_share=0.5).pager
     started = [each for each in set(threading.enumerate()) - before if each.name == "pager"]
     del pager
+    gc.collect()
     assert started and not any(thread.is_alive() for thread in started)
