@@ -43,7 +43,8 @@ def test_greedy_text_is_unchanged(tmp_path, family):
     path = tiny_model(family).write_gguf(tmp_path / "tiny.gguf")
     decoder = build_decoder(open_checkpoint(str(path)))
     runner = ModelRunner(decoder, PLAN)
-    two_tokens = Sampling(temperature=0, logit_bias=((7, 50.0), (8, 50.0)))  # so that it repeats
+    # The text then repeats itself, but not for long.
+    two_tokens = Sampling(0, frequency_penalty=0.3, logit_bias=((7, 90.0), (8, 90.0)))
     requests = [Request(tuple(text), two_tokens, 90) for text in (b"to be or not", b"one two")]
     expected = replies(scheduler_for(runner, decoder, replace(PLAN, draft_tokens=0)), *requests)
     scheduler = scheduler_for(runner, decoder, PLAN)
