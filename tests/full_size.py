@@ -1,4 +1,4 @@
-"""DeepSeek-R1 and Kimi-K2-Thinking at their full size, as sparse files with only their headers."""
+"""Real models at their full size, as sparse files with only their headers."""
 
 import json
 import math
@@ -8,7 +8,8 @@ import re
 import gguf
 import numpy as np
 
-from tests import tiny_models
+from tests import tiny_models, tiny_vision
+from tests.formats import exl3
 from tests.setups import converted_name, write_json
 
 _COMMON = {
@@ -47,7 +48,27 @@ R1 = _config(
 KIMI = _config(
     "kimi_k2", heads=64, vocab_size=163840, n_routed_experts=384, max_position_embeddings=262144
 )
-_BYTES = {"F32": 4, "I32": 4, "BF16": 2, "I8": 1}
+_BYTES = {"F32": 4, "I32": 4, "BF16": 2, "F16": 2, "I16": 2, "I8": 1}
+_QWEN3_32B = {
+    "hidden_size": 5120,
+    "intermediate_size": 25600,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "max_position_embeddings": 262144,
+}
+_QWEN3_TOWER = tiny_vision.TOWER | {
+    "depth": 27,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_heads": 16,
+    "patch_size": 16,
+    "out_hidden_size": 5120,
+    "num_position_embeddings": 2304,
+    "deepstack_visual_indexes": [8, 16, 24],
+}
 
 
 def write_r1(folder, experts, shards):
@@ -114,6 +135,25 @@ def write_kimi_converted(folder, parts, config=KIMI):
         _write_sparse(folder / f"model-{number:05}.safetensors", tensors[start : start + 3000])
     write_json(folder / "config.json", config)
     return sorted(folder.glob("*.safetensors"))
+
+
+def write_qwen3_vl_exl3(folder, bits=4):
+    """The 32B model, with exllamav3's usual head of 6 bits, and a tiny tokenizer."""
+    text, tensors = tiny_models.tiny_model("qwen3").config | _QWEN3_32B, {}
+    for name, shape in (*tiny_models._shapes(text), *tiny_vision.tower_shapes(_QWEN3_TOWER)):
+        if exl3.is_quantised(name):
+            stem, width = name.removesuffix(".weight"), 6 if "lm_head" in name else bits
+            tensors[f"{stem}.trellis"] = "I16", (shape[1] // 16, shape[0] // 16, 16 * width)
+            tensors |= {f"{stem}.suh": ("F16", shape[1:]), f"{stem}.svh": ("F16", shape[:1])}
+        else:
+            tensors[name] = "BF16", shape
+    config = {"model_type": "qwen3_vl", "text_config": text, "vision_config": _QWEN3_TOWER}
+    tiny_models.TinyModel(config, {}).write_safetensors(folder)
+    renamed = {
+        re.sub(r"^model\.(?!visual)", "model.language_model.", n): t for n, t in tensors.items()
+    }
+    _write_sparse(folder / "model.safetensors", renamed.items())
+    return folder
 
 
 def _write_sparse(path, tensors):

@@ -1,4 +1,4 @@
-"""Opening and placing DeepSeek-R1 and Kimi-K2 at their full size, for real users' machines."""
+"""Opening and placing real models at their full size, for real users' machines."""
 
 import os
 import shutil
@@ -15,8 +15,8 @@ from engine.settings import Settings
 from tests import full_size
 from tests.checkpoint.test_locate import LFS_POINTER
 from tests.placement.described import card, cpu, geforce, machine
-from tests.setups import write_json
-from tests.test_settings import EXPECTED
+from tests.setups import arguments, write_json
+from tests.test_settings import EXPECTED, read
 
 pytestmark = pytest.mark.skipif(
     not hasattr(os.stat_result, "st_blocks"), reason="truncate makes no sparse file here"
@@ -144,3 +144,21 @@ def test_the_last_converted_shard_is_missed_though_no_name_gives_their_number(tm
     shutil.move(last, tmp_path)
     assert f"lacks {last.name}" in refusal(first)
     assert f"lacks {last.name}" in refusal(tmp_path / "base", expert_path=str(first))
+
+
+def test_qwen3_vl_32b_in_exl3_fits_two_16_gb_cards_with_its_whole_context(tmp_path):
+    folder = full_size.write_qwen3_vl_exl3(tmp_path)
+    settings = read(*arguments(4, tmp_path))[1]
+    decoder = describe_layers(open_files(str(folder), settings, None), settings)
+    # The desktop takes a gigabyte of the first card.
+    cards = geforce("5070 Ti", 0, free=15, desktop=True), geforce("5070 Ti", 1, free=15.7)
+
+    placement = place(decoder, settings.placement_request(), machine(*cards, ram=32, commit=64))
+
+    print(placement.table())
+    assert decoder.vision and placement.team.shares
+    assert placement.plan.context == placement.plan.kv_pages * 64 == 98304
+    assert placement.ram.dense == placement.ram.kv == 0
+    assert 16.1e9 < sum(used.dense for used in placement.vram) < 16.3e9
+    for used, each in zip(placement.vram, placement.layout.cards, strict=True):
+        assert used.kv > 4e9 and used.total <= each.budget < each.card.free_bytes

@@ -91,25 +91,35 @@ def _language_weights(weights, transposed):
     return renamed
 
 
-def _tower_weights(tower):
-    width, inner, merged = 48, 72, 192
-    layers = {"patch_embed.proj": (width, 3, 2, 4, 4)}
-    for n in range(TOWER["depth"]):
+def tower_shapes(tower):
+    width, inner, patch = tower["hidden_size"], tower["intermediate_size"], tower["patch_size"]
+    merged, layers = 4 * width, {"patch_embed.proj": (width, 3, 2, patch, patch)}
+    for n in range(tower["depth"]):
         own = {"norm1": (width,), "norm2": (width,), "attn.qkv": (3 * width, width)}
         own |= {"attn.proj": (width, width)}
         own |= {"mlp.linear_fc1": (inner, width), "mlp.linear_fc2": (width, inner)}
         layers |= {f"blocks.{n}.{name}": shape for name, shape in own.items()}
-    deep = (f"deepstack_merger_list.{n}" for n in tower["deepstack_visual_indexes"])
+    deep = (f"deepstack_merger_list.{n}" for n in range(len(tower["deepstack_visual_indexes"])))
     for stem in ("merger", *deep):
         layers[f"{stem}.norm"] = (width if stem == "merger" else merged,)
-        layers |= {f"{stem}.linear_fc1": (merged, merged), f"{stem}.linear_fc2": (64, merged)}
-    rng = np.random.default_rng(1)
-    weights = {"pos_embed.weight": rng.normal(0, 1, (25, width))}
+        layers[f"{stem}.linear_fc1"] = merged, merged
+        layers[f"{stem}.linear_fc2"] = tower["out_hidden_size"], merged
+    yield "model.visual.pos_embed.weight", (tower["num_position_embeddings"], width)
     for stem, shape in layers.items():
-        values = rng.normal(0, np.prod(shape[1:]) ** -0.5, shape)
-        weights[f"{stem}.weight"] = values if len(shape) > 1 else 1 + values / 4
-        weights[f"{stem}.bias"] = rng.normal(0, 0.2, shape[0])
-    return {f"model.visual.{name}": each.astype(np.float32) for name, each in weights.items()}
+        yield f"model.visual.{stem}.weight", shape
+        yield f"model.visual.{stem}.bias", shape[:1]
+
+
+def _tower_weights(tower):
+    rng, weights = np.random.default_rng(1), {}
+    for name, shape in tower_shapes(tower):
+        if name.endswith(("bias", "pos_embed.weight")):
+            values = rng.normal(0, 0.2 if name.endswith("bias") else 1, shape)
+        else:
+            values = rng.normal(0, np.prod(shape[1:]) ** -0.5, shape)
+            values = values if len(shape) > 1 else 1 + values / 4
+        weights[name] = values.astype(np.float32)
+    return weights
 
 
 def picture(width, height, seed=0):

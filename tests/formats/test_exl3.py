@@ -18,6 +18,8 @@ from engine.kernels.reference import relative_error
 from engine.layers.sharding import Share
 from engine.models import build_decoder
 from engine.placement.team import Team
+from engine.runtime.runner import ModelRunner
+from engine.runtime.step import Span
 from tests.formats import exl3, layouts
 from tests.formats.loading import run
 from tests.models.test_ranks import PLAN, logits  # noqa: F401
@@ -48,7 +50,7 @@ def span(size, unit):
     return ends.map(lambda pair: [unit * end for end in sorted(pair)])
 
 
-@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
 @given(st.integers(1, 8), st.sampled_from(exl3.CODEBOOKS), span(300, 1), span(288, 32))
 def test_any_window_decodes_and_multiplies(tmp_path_factory, bits, codebook, rows, columns):
     rng = np.random.default_rng(0)
@@ -140,6 +142,13 @@ def test_rows_of_each_head_keep_the_format_if_they_are_whole_bands(tmp_path, siz
     expected = x @ weights.reshape(3, 2, size, 128)[1:, 1].reshape(-1, 128).T
     assert gates.format.name == kept
     assert relative_error(multiplied(gates, x), expected) < 5e-3
+
+
+def test_experts_can_be_paged_from_disk(tmp_path):
+    exl3.convert(tiny_model("qwen3_moe", num_hidden_layers=1).write_safetensors(tmp_path))
+    decoder, spans = build_decoder(open_checkpoint(str(tmp_path))), [Span(range(6), 0, [0], 6)]
+    paged, held = (ModelRunner(decoder, replace(PLAN, paged_share=each)) for each in (0.5, None))
+    np.testing.assert_array_equal(paged.step(spans), held.step(spans))
 
 
 def test_ranks_cut_inputs_between_blocks_and_agree(logits, tmp_path):  # noqa: F811

@@ -214,6 +214,12 @@ class Catalogue:
             started, min(pairs, w.experts) * 3 * each, 6 * pairs * w.hidden * w.expert_inner
         )
 
+    def trellis(self, tuning, w, tokens, format):
+        """Each of EXL3's kernels once, and both of its loops."""
+        small, large = (self.experts(tuning, w, each, format).launches for each in (1, tokens))
+        dense = self.output(tuning, w, tokens, "EXL3_4_MCG").launches
+        return Work([*small[:3], small[-1], *dense[1:], large[-2]])
+
     def delta_rule(self, tuning, w, tokens, size):
         """At Qwen3-Next's shape, with the other ops of gated layers."""
         channels, width, buffer = 64 * size, 32 * size, self.workspace.buffer

@@ -45,8 +45,7 @@ def short_form(formats):
     yield from (("delta_rule", "qwen3-30b", tokens, 128) for tokens in (1, 512))
     yield "attention", "widest", 1, FORMATLESS["attention"]
     yield "all_reduce", "qwen3-30b", 1, 2
-    yield "down", "qwen3-vl-32b", 512, "EXL3_4_MCG"
-    yield from (("experts", "qwen3-30b", tokens, "EXL3_3_MUL1") for tokens in (1, 512))
+    yield "trellis", "qwen3-30b", 512, "EXL3_3_MUL1"
     yield "experts", "gpt-oss", 1, "MXFP4"
     yield from (("router", "qwen3-30b", tokens, "BF16") for tokens in (1, 4))
 

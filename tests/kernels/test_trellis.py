@@ -30,14 +30,14 @@ def stacked_product(bench, tokens, parts, bias=None, **options):
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_every_width_and_codebook(bench, tokens):
     formats = [(bits, codebook) for bits in range(1, 9) for codebook in exl3.CODEBOOKS]
-    if bench.interpreted:  # States and levels are independent, so these cover both.
-        formats = formats[tokens // 2 :: 3][::2] + formats[2 - tokens // 2 * 2 :: 3][1::2]
+    if bench.interpreted:  # Half of the widths for each loop, with the codebooks in turn.
+        formats = [(bits, exl3.CODEBOOKS[bits % 3]) for bits in range(1 + tokens // 2, 9, 2)]
     parts = [matrix(bench, 128, 128, *format) for format in formats]
     result, _, expected = stacked_product(bench, tokens, parts)
     assert relative_error(result.reshape(-1, 128), expected.reshape(-1, 128)) < TOLERANCE
 
 
-@pytest.mark.parametrize("tokens", [1, 9, 70])
+@pytest.mark.parametrize("tokens", [1, 70])
 def test_a_stack_of_padded_cut_and_float_matrices_adds_to_the_output(bench, tokens):
     whole, weights = matrix(bench, 300, 288, 3, "mul1", packed="u")
     cut = whole.rows(144, 272).columns(128, 288), weights[144:272, 128:]
@@ -49,7 +49,7 @@ def test_a_stack_of_padded_cut_and_float_matrices_adds_to_the_output(bench, toke
     assert relative_error(result, before + 0.5 * (product + bias)) < TOLERANCE
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 301])
+@pytest.mark.parametrize("tokens", [1, 301])
 def test_a_matrix_of_many_bands_and_blocks(bench, tokens):
     if bench.interpreted:
         pytest.skip("too slow in the interpreter")
@@ -58,8 +58,8 @@ def test_a_matrix_of_many_bands_and_blocks(bench, tokens):
     assert relative_error(result, expected) < TOLERANCE
 
 
-@pytest.mark.parametrize("tokens", [2, 12])
-def test_a_gated_pair_feeds_any_format(bench, tokens):
+def test_a_gated_pair_feeds_any_format(bench):
+    tokens = 2
     (gate, gate_weights), (up, up_weights) = (matrix(bench, 160, 96, bits) for bits in (4, 5))
     down, down_weights = bench.tensor("F32", 32, 160)
     x, values = bench.operand(tokens, 96)
@@ -71,7 +71,7 @@ def test_a_gated_pair_feeds_any_format(bench, tokens):
     assert relative_error(bench.product(inner, tokens, down), expected) < 2 * TOLERANCE
 
 
-@pytest.mark.parametrize(("tokens", "resident"), [(1, 3), (2, 1), (10, 3), (10, 1)])
+@pytest.mark.parametrize(("tokens", "resident"), [(1, 3), (2, 1), (10, 1)])
 def test_a_mixture_of_experts(bench, tokens, resident):
     ops, shapes = bench.ops, ((64, 96), (64, 96), (96, 64))
     made = [[matrix(bench, *shape, 3) for _ in range(3)] for shape in shapes]

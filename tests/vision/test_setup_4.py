@@ -11,7 +11,7 @@ NAME = "Qwen3-VL-32B-Instruct-exl3"
 def test_a_small_model_answers_an_image_on_two_ranks(tmp_path):
     sizes = {"num_attention_heads": 8, "intermediate_size": 256, "max_position_embeddings": 98304}
     exl3.convert(write_vision_model(tmp_path / "models" / NAME, talkative=True, **sizes))
-    line = [*arguments(4, tmp_path), "--cache-mode", "FP16", "--host", "127.0.0.1", "--port", "0"]
+    line = [*arguments(4, tmp_path), "--host", "127.0.0.1", "--port", "0"]
 
     with running(*line, "--devices", "cpu,cpu", "--threads", "2") as program:
 
