@@ -135,7 +135,8 @@ def main() -> None:
         parser.error(f"--profile needs the workload {' or '.join(_DECODES.values())}")
     trials = plan_trials(flags.workloads)
     # The workloads are defined as without speculation.
-    settings = replace(settings, draft_tokens=settings.draft_tokens or 0)
+    if not (settings.draft_tokens or settings.draft_head or settings.draft_model):
+        settings = replace(settings, draft_tokens=0)
 
     from engine.api.engine import Engine
 

@@ -52,6 +52,8 @@ class Settings:
     mmproj: str | None = None
     image_tokens: int | None = None
     draft_tokens: int | None = None
+    draft_head: bool | None = None
+    draft_model: str | None = None
     cache_dir: str | None = None
     cache_ram_gib: float | None = None
     cache_disk_gib: float | None = None
@@ -206,6 +208,19 @@ DRAFT_FLAGS = (
         "N",
         "the most guesses to check in a step, from 0 for none (default: as many as pay, up to 7)",
         ("draft-num-tokens",),
+    ),
+    Flag(
+        "draft-head",
+        switch,
+        "BOOL",
+        "True insists on the model's own prediction head; False saves its memory",
+    ),
+    Flag(
+        "draft-model",
+        str,
+        "MODEL",
+        "a small model with the same vocabulary, to make the guesses",
+        ("speculative-draft-model-path",),
     ),
 )
 CACHE_FLAGS = (

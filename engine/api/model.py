@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from engine.api.drafting import with_drafter
 from engine.api.opening import describe_layers, idle_quantisation, open_files
 from engine.checkpoint import Checkpoint
 from engine.errors import EngineError
@@ -39,7 +40,8 @@ class Model:
         """With several machines, it meets the others through `worker`."""
         request = settings.placement_request()
         self._checkpoint = open_files(name, settings, on_download)
-        self.decoder = describe_layers(self._checkpoint, settings)
+        layers = describe_layers(self._checkpoint, settings)
+        self.decoder = with_drafter(layers, self._checkpoint, settings, on_download)
         self.tokenizer = load_tokenizer(self._checkpoint)
         if note := idle_quantisation(self._checkpoint, self.decoder):
             on_status(note)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 
+from engine.api.drafting import with_drafter
 from engine.api.opening import describe_layers, expert_samples, open_files
 from engine.checkpoint import Checkpoint
 from engine.diagnosis.report import Finding, failure
@@ -35,6 +36,7 @@ def check_model(
     try:
         decoder = describe_layers(checkpoint, settings)
         yield _architecture(checkpoint, decoder)
+        decoder = with_drafter(decoder, checkpoint, settings, None)
     except EngineError as error:
         yield failure("Architecture", str(error))
     yield from _text(checkpoint, settings.chat_template)

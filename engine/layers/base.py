@@ -75,6 +75,16 @@ class Norm:
 
         return apply
 
+    def load_download(self, ops: Ops, out: np.ndarray) -> Callable[[Buffer], None]:
+        """Return what norms rows in place, and brings them to the start of a host array."""
+        weights = [ops.vector(self.weight)]
+
+        def download(hidden: Buffer) -> None:
+            ops.norm_parts(hidden, weights, self.eps)
+            ops.download(hidden, out[: len(hidden)])
+
+        return download
+
 
 class AppliedNorm(Norm):
     """A layer's norm, which its Connection has applied already."""

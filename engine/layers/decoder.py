@@ -11,6 +11,7 @@ from engine.layers.delta_net import DeltaNet
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
 from engine.layers.latent_attention import LatentAttention
 from engine.layers.ngrams import NgramEmbedding
+from engine.layers.predictor import Predictor
 from engine.layers.sharding import NOTHING, Share
 from engine.layers.vision import Vision
 from engine.weights import StoredTensor
@@ -43,6 +44,8 @@ class Block:
     feed_forward: GatedMlp | MixtureOfExperts
     connections: tuple[Connection, ...] = ()  # for each of the two, in all blocks or in none
     ngrams: NgramEmbedding | None = None  # added to the residual first
+    # Makes it a prediction head, which can only be the last block and is no part of a step.
+    predictor: Predictor | None = None
 
     @property
     def experts(self) -> ExpertWeights | None:
@@ -59,12 +62,16 @@ class Block:
 
     def residual_tensors(self) -> tuple[StoredTensor, ...]:
         """Every rank has all of these."""
-        parts = *self.connections, self.ngrams
+        parts = *self.connections, self.ngrams, self.predictor
         return tuple(tensor for part in parts if part for tensor in part.dense_tensors())
 
     def shard(self, share: Share) -> "Block":
         layers = self.attention.shard(share), self.feed_forward.shard(share)
-        return Block(*layers) if share == NOTHING else Block(*layers, self.connections, self.ngrams)
+        return (
+            Block(*layers)
+            if share == NOTHING
+            else replace(self, attention=layers[0], feed_forward=layers[1])
+        )
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,10 @@ class Head:
     connection: Connection | None = None
     soft_cap: float = 0.0  # if not 0, logits are squeezed to lie within it
 
+    @property
+    def tokens(self) -> slice:
+        return slice(self.first_token, self.first_token + self.weight.shape[0])
+
     def shard(self, share: Share) -> "Head":
         part = share.cut(self.weight.shape[0], max(32, self.weight.format.band_rows))
         return replace(self, weight=self.weight.rows(part.start, part.stop), first_token=part.start)
@@ -84,18 +95,18 @@ class Head:
         connection = self.connection.dense_tensors() if self.connection else ()
         return self.norm.weight, self.weight, *connection
 
-    def load(self, ops: Ops) -> Callable[[Buffer, Buffer], None]:
-        norm = self._load_norm(ops)
+    def load(self, ops: Ops) -> Callable[[Operand, Buffer], None]:
+        """Return what writes the logits for rows that are normed already."""
         weights = [ops.matrix(self.weight)]
 
-        def apply(hidden: Buffer, logits: Buffer) -> None:
-            ops.linear(norm(hidden), weights, logits, scale=self.scale)
+        def apply(normed: Operand, logits: Buffer) -> None:
+            ops.linear(normed, weights, logits, scale=self.scale)
             if self.soft_cap:
                 ops.soft_cap(logits, self.soft_cap)
 
         return apply
 
-    def _load_norm(self, ops: Ops) -> Callable[[Buffer], Operand]:
+    def load_norm(self, ops: Ops) -> Callable[[Buffer], Operand]:
         if self.connection is None:
             return self.norm.load(ops)
         enter = self.connection.load(ops, self.norm, Source.OWN).enter
@@ -112,6 +123,8 @@ class Decoder:
     embedding_scale: float = 1.0
     vision: Vision | None = None
     streams: int = 1  # of the residual. Each starts as the embedding.
+    prediction_head: Block | None = None  # the checkpoint's. To be used, it must join the blocks.
+    draft: "Decoder | None" = None  # a small model that guesses this one's tokens
 
     @property
     def hidden_size(self) -> int:
@@ -126,6 +139,11 @@ class Decoder:
     def state_bytes(self) -> int:
         """Of one sequence's recurrent state."""
         return sum(block.state_bytes for block in self.blocks)
+
+    @property
+    def predicts(self) -> bool:
+        """Whether its last block is a prediction head."""
+        return any(block.predictor for block in self.blocks[-1:])
 
     @property
     def vocabulary_size(self) -> int:

@@ -8,6 +8,7 @@ from engine.layers.decoder import Block, Decoder
 from engine.models.grouped_experts import mixture_or_mlp
 from engine.models.latent import LatentParts
 from engine.models.parts import EXPERT_COUNT, layer_count, text_part
+from engine.models.prediction_heads import read_head
 
 _V2 = {"q_lora_rank": 1536, "n_shared_experts": 2, "topk_method": "greedy"}
 _V3 = {
@@ -41,9 +42,12 @@ def build(checkpoint: Checkpoint) -> Decoder:
         checkpoint = replace(checkpoint, config=_completed(checkpoint.config))
     parts = LatentParts(checkpoint, _V2 if checkpoint.architecture == "deepseek_v2" else _V3)
     parts.config.require("moe_layer_freq", 1)
-    return parts.decoder(
-        Block(parts.latent_attention(layer), mixture_or_mlp(parts, layer)) for layer in parts.layers
-    )
+
+    def block(layer: int) -> Block:
+        return Block(parts.latent_attention(layer), mixture_or_mlp(parts, layer))
+
+    decoder = parts.decoder(map(block, parts.layers))
+    return replace(decoder, prediction_head=read_head(parts, block))
 
 
 def build_language_model(checkpoint: Checkpoint) -> Decoder:

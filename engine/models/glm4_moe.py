@@ -1,9 +1,12 @@
 """GLM-4.5 to 4.7: DeepSeek V3's experts, with plain attention that rotates half of each head."""
 
+from dataclasses import replace
+
 from engine.checkpoint import Checkpoint
 from engine.layers.decoder import Block, Decoder
 from engine.models.grouped_experts import mixture_or_mlp
 from engine.models.parts import Parts
+from engine.models.prediction_heads import read_head
 
 _DEFAULTS = {
     "rms_norm_eps": 1e-5,
@@ -24,10 +27,10 @@ def build(checkpoint: Checkpoint) -> Decoder:
     parts = _GlmParts(checkpoint, _DEFAULTS)
     in_file = parts.is_gguf and parts.tensors.has("attn_q_norm.weight", 0)
     head_norms = parts.config.flag("use_qk_norm", in_file)
-    return parts.decoder(
-        Block(
-            parts.attention(layer, interleaved=False, head_norms=head_norms),
-            mixture_or_mlp(parts, layer),
-        )
-        for layer in parts.layers
-    )
+
+    def block(layer: int) -> Block:
+        attention = parts.attention(layer, interleaved=False, head_norms=head_norms)
+        return Block(attention, mixture_or_mlp(parts, layer))
+
+    decoder = parts.decoder(map(block, parts.layers))
+    return replace(decoder, prediction_head=read_head(parts, block))

@@ -146,7 +146,9 @@ class Parts:
             query_norm=self.norm("attn_q_norm", layer, size) if head_norms else None,
             key_norm=self.norm("attn_k_norm", layer, size) if head_norms else None,
             residual_scale=residual,
-            window=self.config.integer(_WINDOW) if self.sliding[layer] else 0,
+            window=self.config.integer(_WINDOW)
+            if layer in self.layers and self.sliding[layer]
+            else 0,
         )
 
     def mlp(

@@ -27,6 +27,7 @@ from engine.runtime.cache_setup import prepare_cache
 from engine.runtime.relay import TeamMemory
 from engine.runtime.requests import Event, Sampled
 from engine.runtime.scheduler import Scheduler
+from engine.runtime.speculation.drafter import Drafter
 from engine.runtime.step import RecurrentRunner
 
 # Each report wakes the front, which takes a core from the kernels for a moment. So the tokens of
@@ -37,6 +38,9 @@ WRITER_SECONDS = 0.01
 
 
 class RankRunner(RecurrentRunner, Protocol):
+    @property
+    def drafter(self) -> Drafter | None: ...
+
     def follow(self) -> NoReturn: ...
 
 
@@ -55,7 +59,7 @@ def serve(parent: Parent, make_runner: MakeRunner) -> None:
         parent.send(Loaded())
         if make_cache is None:
             runner.follow()
-        Loop(parent, Scheduler(runner, plan, make_cache(runner))).run()
+        Loop(parent, Scheduler(runner, plan, make_cache(runner), drafter=runner.drafter)).run()
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 from engine.layers.decoder import Block, Decoder
 from engine.layers.feed_forward import MixtureOfExperts
 from engine.placement.card_choice import Cards
+from engine.placement.draft_memory import draft_footprint, draft_transient_bytes
 from engine.placement.footprint import (
     Footprint,
     all_expert_bytes,
@@ -96,12 +97,16 @@ class Layout:
     def vram(self, rank: int) -> Footprint:
         plan, summing = self.team.plans[rank], len(self.team.shares) or 1
         text = vram_footprint(self.parts[rank], plan, self.cards[rank].card, summing)
-        return text if rank else replace(text, overhead=text.overhead + image_vram(self.decoder))
+        if rank:
+            return text
+        images = Footprint(overhead=image_vram(self.decoder))
+        return text + images + draft_footprint(self.decoder, plan)
 
     def transient_bytes(self, rank: int) -> int:
         part, plan, summing = self.parts[rank], self.team.plans[rank], len(self.team.shares) or 1
         caches = self.gpu(rank).caches
-        return working_memory(part, self.on_gpu(rank), plan, summing, caches).transient
+        own = working_memory(part, self.on_gpu(rank), plan, summing, caches).transient
+        return own if rank else own + draft_transient_bytes(self.decoder, plan)
 
     def room(self, rank: int) -> int:
         return self.cards[rank].budget - self.vram(rank).total
@@ -109,7 +114,10 @@ class Layout:
     def worker(self, rank: int) -> Footprint:
         plan = self.team.plans[rank]
         text = worker_footprint(self.parts[rank], self.on_cpu(rank), plan)
-        return text if rank else text + Footprint(workspace=image_ram(self.decoder, plan))
+        if rank:
+            return text
+        draft = Footprint() if plan.gpu else draft_footprint(self.decoder, plan)
+        return text + draft + Footprint(workspace=image_ram(self.decoder, plan))
 
     @property
     def vram_budget(self) -> int:

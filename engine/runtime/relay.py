@@ -5,7 +5,7 @@ A KV page on its way to or from rank 0 counts as a step.
 
 import pickle
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,6 +30,15 @@ class PageMove(NamedTuple):
     page: int
     outward: bool  # from the ranks' KV to the relay
     of_state: bool = False  # then `page` is a slot of recurrent state
+
+
+class HeadStep(NamedTuple):
+    """A step of the prediction head."""
+
+    spans: list[Span]
+
+
+Work: TypeAlias = list[Span] | HeadStep | PageMove
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,8 @@ def _sizes(decoder: Decoder, team: Team) -> list[int]:
     logits = plan.step_outputs * decoder.vocabulary_size
     parts = [team.part(decoder, rank) for rank in range(team.ranks)]
     moved = [PAGE_TOKENS * sum(b.attention.kv_bytes_per_token for b in p.blocks) for p in parts]
+    if decoder.draft:
+        moved[0] += PAGE_TOKENS * sum(b.attention.kv_bytes_per_token for b in decoder.draft.blocks)
     moved += (part.state_bytes for part in parts)
     return [team.ranks * _LINE, 8 * numbers, 4 * states, 4 * logits, *moved]
 
@@ -100,16 +111,18 @@ class Relay:
     def begin_step(self) -> None:
         self._step += 1
 
-    def write_order(self, kv_extent: int, work: list[Span] | PageMove) -> None:
-        plain = work if isinstance(work, PageMove) else [_plain(span) for span in work]
-        data = pickle.dumps((kv_extent, plain))
+    def write_order(self, kv_extent: int, work: Work) -> None:
+        of_head = isinstance(work, HeadStep)
+        spans = work.spans if isinstance(work, HeadStep) else work
+        plain = spans if isinstance(spans, PageMove) else [_plain(span) for span in spans]
+        data = pickle.dumps((kv_extent, plain, of_head))
         self._order.data[: len(data)] = data
 
-    def read_order(self) -> tuple[int, list[Span] | PageMove]:
-        kv_extent, work = pickle.loads(self._order.data)
+    def read_order(self) -> tuple[int, Work]:
+        kv_extent, work, of_head = pickle.loads(self._order.data)
         if not isinstance(work, PageMove):
             work = [Span(*fields) for fields in work]
-        return kv_extent, work
+        return kv_extent, HeadStep(work) if of_head else work
 
     def announce(self, event: int) -> None:
         self._memory.store_and_wake(self._rank * _LINE + event, self._step)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import NoReturn
 
 import numpy as np
@@ -18,10 +17,13 @@ from engine.placement.team import Team
 from engine.runtime.image_inputs import DeepFeatures, image_features
 from engine.runtime.inputs import StepInputs, StepShape
 from engine.runtime.ram_watch import RamWatch
-from engine.runtime.relay import FINISHED, HANDED_ON, PageMove, Relay, TeamMemory
+from engine.runtime.relay import FINISHED, HANDED_ON, HeadStep, PageMove, Relay, TeamMemory, Work
 from engine.runtime.requests import PromptImage
-from engine.runtime.stages import FinalStage, MiddleStage
-from engine.runtime.step import Span
+from engine.runtime.speculation.draft_model import DraftModel
+from engine.runtime.speculation.drafter import Drafter, warm_up
+from engine.runtime.speculation.prediction_head import HeadStage, PredictionHead
+from engine.runtime.stages import FinalStage, MiddleStage, Stage
+from engine.runtime.step import Span, token_ids
 from engine.runtime.whole_stage import WholeStage
 from engine.vision.encoder import Encoder
 
@@ -70,9 +72,10 @@ class ModelRunner:
             self._main = FinalStage(ops, StepInputs(ops, part, plan), part, plan, bool(exchange))
         else:
             self._main = MiddleStage(ops, part, plan, bool(exchange))
-        self._vocabulary = slice(
-            part.head.first_token, part.head.first_token + part.vocabulary_size
-        )
+        self._vocabulary = part.head.tokens
+        self._head_stage = None
+        if part.predicts and isinstance(self._main, FinalStage):
+            self._head_stage = HeadStage(self._main, part, plan, bool(exchange))
         # Under tensor parallelism, rank 0's CPU runs the leading blocks for all.
         leads = plan.gpu and plan.gpu.first_block and not (exchange and rank)
         self._leading = MiddleStage(cpu, part, plan) if leads else None
@@ -80,7 +83,16 @@ class ModelRunner:
         self._encoder = Encoder(decoder.vision, team, cpu.files) if decoder.vision else None
         self._deep = DeepFeatures(plan.step_tokens, decoder.hidden_size)
         self._load(part, on_progress or (lambda _: None))
-        self._stages = [stage for stage in (self._leading, self._main) if stage]
+        self._stages: list[Stage] = list(
+            filter(None, (self._leading, self._main, self._head_stage))
+        )
+        self.drafter: Drafter | None = None
+        if decoder.predicts:
+            team_work = self._relay, self._leading_team
+            self.drafter = PredictionHead(self._head_stage, cpu, part, plan, *team_work)
+        elif decoder.draft and rank == 0:
+            self.drafter = draft = DraftModel(ops, cpu, decoder, plan, self._claim_kv)
+            self._stages.append(draft.stage)
         own_bytes = sum(len(stage.kv.staged) for stage in self._stages)
         self.page_bytes = len(self._relay.page) if self._relay else own_bytes
         own_bytes = sum(len(stage.states.staged) for stage in self._stages)
@@ -88,14 +100,13 @@ class ModelRunner:
         self.kv_extent = plan.kv_pages
         self.lends_pages = any(each.gpu and each.gpu.borrows_slots for each in team.plans)
         if plan.gpu and rank == 0:
-            self._warm_up()
+            self._warm_up(decoder.hidden_size)
 
     def step(self, spans: Sequence[Span], hidden: np.ndarray | None = None) -> np.ndarray:
         """`hidden` stands in for the embeddings. Without a head, the result is hidden states."""
         shape = StepShape.of(spans, self._plan)
         if hidden is None:
-            tokens = chain.from_iterable(span.tokens for span in spans)
-            ids = np.fromiter(tokens, np.int32, shape.tokens)
+            ids = token_ids(spans)
             for rows in shape.images:
                 ids[rows] = 0
             self._embed(ids)
@@ -143,6 +154,9 @@ class ModelRunner:
             self._claim_kv()
             if isinstance(work, PageMove):
                 self._move(work, relay.own_part(work))
+            elif isinstance(work, HeadStep):
+                assert isinstance(self.drafter, PredictionHead)
+                self.drafter.follow(work.spans)
             else:
                 shape = StepShape.of(work, self._plan)
                 first = self._leading or self._main
@@ -153,7 +167,7 @@ class ModelRunner:
             relay.announce(FINISHED)
 
     @contextmanager
-    def _leading_team(self, work: list[Span] | PageMove) -> Iterator[None]:
+    def _leading_team(self, work: Work) -> Iterator[None]:
         """Around rank 0's share of some work. On leaving, every rank has done its own."""
         if self._relay:
             self._relay.begin_step()
@@ -215,6 +229,8 @@ class ModelRunner:
         self._deep.rows = ()
         if relay and isinstance(main, FinalStage):
             relay.logits[: shape.outputs, self._vocabulary] = main.result[: shape.outputs]
+            if main.hidden is not None and not relay.exchange:
+                relay.hidden[:tokens] = main.hidden[:tokens]
         elif relay and not relay.exchange:
             relay.hidden[:tokens] = main.result[:tokens]
             relay.announce(HANDED_ON)
@@ -253,7 +269,8 @@ class ModelRunner:
         levels = part.vision.levels if part.vision and keeps_residual else 0
         earlier = team.cuts[rank - 1] if team.cuts and rank else 0
         for index, (block, experts) in enumerate(zip(blocks, shares, strict=True)):
-            stage = self._leading if index < first else self._main
+            later = self._head_stage if block.predictor else self._main
+            stage = self._leading if index < first else later
             if stage:
                 stage.load(
                     block, Allotment(plan.kv_pages, experts, keeps_residual, plan.state_slots)
@@ -262,9 +279,11 @@ class ModelRunner:
                     stage.layers[-1] = self._deep.after(stage.layers[-1], stage.ops, level)
             on_progress((index + 1) / len(part.blocks))
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, hidden_size: int) -> None:
         """Run each size of step with kernels of its own, so that no reply waits for a compile."""
         plan = self._plan
         for size, outputs in ((SMALL_STEP + 2, SMALL_STEP + 1), (2, 2), (1, 1)):
             tokens = min(size, plan.step_tokens, plan.context)
             self.step([Span([0] * tokens, 0, [0], min(outputs, tokens, plan.step_outputs))])
+        if self.drafter:
+            warm_up(self.drafter, hidden_size)

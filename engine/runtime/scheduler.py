@@ -15,6 +15,7 @@ from engine.runtime.prefix_cache import PrefixCache
 from engine.runtime.prefix_tree import FULL_PAGE
 from engine.runtime.requests import Event, Finished, Prefilled, Request, Sampled
 from engine.runtime.sampler import NonFiniteLogitsError
+from engine.runtime.speculation.drafter import Drafter
 from engine.runtime.speculation.speculator import Speculator
 from engine.runtime.statistics import RateMeter, Statistics, Totals
 from engine.runtime.step import Span, StepRunner, tokens_before
@@ -39,6 +40,7 @@ class Scheduler:
         plan: Plan,
         cache: PrefixCache | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        drafter: Drafter | None = None,
     ) -> None:
         self.cache = cache or PrefixCache(runner, plan.kv_pages)
         self.vocabulary: object = None  # for grammars
@@ -47,7 +49,7 @@ class Scheduler:
         self._clock = clock
         self._most_running = min(plan.step_sequences, plan.step_outputs, plan.step_tokens)
         self._batcher = Batcher(plan)
-        self._speculator = Speculator(plan, self.cache)
+        self._speculator = Speculator(plan, self.cache, drafter, clock)
         self._compilers = ThreadPoolExecutor(2)
         # Both have the oldest first.
         self._waiting: list[Generation] = []
@@ -57,7 +59,8 @@ class Scheduler:
         self._upkeep_seconds = 0.0
         self._events: list[tuple[int, Event]] = []
         self._streak: Streak | None = None
-        self._timed = 0.0  # when the step under way began
+        # When the work for the step under way began, and when the model's part of it did.
+        self._began = self._timed = 0.0
         self._experts = runner.expert_counts()  # as they were when no step was under way
         self._totals = Totals()
         self._prompt_rate, self._reply_rate = RateMeter(), RateMeter()
@@ -124,6 +127,7 @@ class Scheduler:
     # Who runs
 
     def _schedule(self) -> None:
+        self._speculator.catch_up()
         self._grow_running()
         self._admit()
         self._restore()
@@ -201,7 +205,7 @@ class Scheduler:
                 each.constraint.cancel()
             return
         self._running.remove(each)
-        self._speculator.forget(each)
+        self._speculator.leave(each, sound)
         if sound:
             self.cache.release(each.lease, each.tokens)
         else:
@@ -210,14 +214,17 @@ class Scheduler:
     # A step
 
     def _run(self, shares: dict[Generation, int]) -> None:
-        began = self._clock()
+        self._began = self._clock()
         spans = self._speculator.extend(list(shares), self._spans(shares))
         self._timed = self._clock()
         replies = self._runner.replies if len(shares) <= SMALL_STEP else None
         if replies and not any(each.needs_logits for each in shares):
             self._streak = Streak(replies, list(shares), spans)
+            if self._speculator.is_drafting:
+                self._streak.end_soon()
             return
         logits = self._runner.step(spans)
+        self._speculator.keep_hidden(shares)
         self._note_step(shares, self._clock())
 
         row, generated = 0, self._totals.generated_tokens
@@ -229,7 +236,7 @@ class Scheduler:
                 self.cache.advance(each.lease, each.tokens, span.start + len(span.tokens))
                 self._deliver(each, each.advance(rows))
             row += span.outputs
-        self._note_rates(shares, spans, self._clock() - began, generated)
+        self._note_rates(shares, spans, self._clock() - self._began, generated)
 
     def _spans(self, shares: dict[Generation, int]) -> list[Span]:
         spans = []
@@ -270,9 +277,12 @@ class Scheduler:
 
     def _take_tokens(self, streak: Streak, go_on: bool) -> None:
         tokens, finished = streak.finish(), self._clock()
+        shares = dict.fromkeys(streak.replies, 1)
+        self._speculator.keep_hidden(shares)
         if not (go_on and streak.go_on(tokens)):
             self._streak = None
-        seconds = self._note_step(dict.fromkeys(streak.replies, 1), finished)
+        self._note_step(shares, finished)
+        seconds, self._began = finished - self._began, finished
         if not self._streak:
             self._experts = self._runner.expert_counts()
         generated = self._totals.generated_tokens
@@ -290,7 +300,7 @@ class Scheduler:
     def _note_step(self, shares: dict[Generation, int], finished: float) -> float:
         seconds, self._timed = finished - self._timed, finished
         self._batcher.note(shares, seconds)
-        self._speculator.note_step(list(shares), seconds)
+        self._speculator.note_time(list(shares), seconds)
         self._upkeep_seconds += UPKEEP_SHARE * seconds
         return seconds
 

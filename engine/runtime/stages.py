@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from engine.kernels.ops import SMALL_STEP, Batch, Buffer, Ops
+from engine.kernels.ops import SMALL_STEP, Batch, Buffer, Operand, Ops
 from engine.layers.base import Allotment, AppliedNorm, Apply, Link, Source
 from engine.layers.decoder import Block, Decoder
 from engine.placement.plan import Plan
@@ -17,6 +17,9 @@ from engine.runtime.kept_rows import KeptRows
 
 class Stage(ABC):
     """With `sharded`, other ranks run the rest of each layer at the same time."""
+
+    # A large step starts a GPU's expert cache on its first layer, which a drafter's never reach.
+    streams_experts = True
 
     def __init__(self, ops: Ops, inputs: StepInputs, sharded: bool = False) -> None:
         self.ops = ops
@@ -70,7 +73,7 @@ class Stage(ABC):
 
     def _apply(self, layers: list[Apply], hidden: Buffer, batch: Batch) -> None:
         for layer in layers:
-            with self.ops.layer(len(hidden)):
+            with self.ops.layer(len(hidden) if self.streams_experts else 0):
                 routing = layer(hidden, batch)
                 if self._sharded and not self._connected:
                     self.ops.all_reduce(hidden, routing)
@@ -81,6 +84,20 @@ class Stage(ABC):
         if self._sharded:
             self.ops.all_reduce(result, routing)
         link.leave(result, residual)
+
+    def _apply_for_outputs(self, hidden: Buffer, batch: Batch, shape: StepShape) -> Buffer:
+        """The last layer is a feed-forward one, so it matters only to rows that give logits."""
+        self._apply(self.layers[:-1], hidden, batch)
+        chosen = self._output_rows(hidden, shape)
+        self._apply(self.layers[-1:] if shape.outputs else [], chosen, batch)
+        return chosen
+
+    def _output_rows(self, hidden: Buffer, shape: StepShape) -> Buffer:
+        if not 0 < shape.outputs < shape.tokens:
+            return hidden[: shape.outputs]
+        chosen = self.ops.buffer("chosen", shape.outputs, hidden.shape[1])
+        self.ops.take_rows(hidden, self.inputs.output_rows(shape), chosen)
+        return chosen
 
     @abstractmethod
     def _forward(self, shape: StepShape) -> None: ...
@@ -107,24 +124,37 @@ class FinalStage(Stage):
     ) -> None:
         super().__init__(ops, inputs, sharded)
         self._head = decoder.head.load(ops) if decoder.vocabulary_size else None
+        self._norm = decoder.head.load_norm(ops) if self._head else None
+        # For a prediction head: every token's final hidden state.
+        rows = plan.step_tokens, decoder.hidden_size
+        self.hidden = ops.host_array(rows, "float32") if decoder.predicts else None
+        norm = decoder.head.norm
+        self._keep = None if self.hidden is None else norm.load_download(ops, self.hidden)
         shape = plan.step_outputs, decoder.vocabulary_size
         self._logits: Buffer = ops.allocate(shape, "float32") if self._head else None
         self.result = ops.host_array(shape, "float32") if self._head else np.zeros(shape, "float32")
 
+    def score(self, normed: Operand, outputs: int) -> None:
+        """Bring another stage's logits to `result`."""
+        if self._head:
+            self._head(normed, self._logits[:outputs])
+            self._download(outputs)
+
     def _forward(self, shape: StepShape) -> None:
         hidden, batch = self.inputs.upload(shape)
-        self._apply(self.layers[:-1], hidden, batch)
-        if not shape.outputs:
-            return
-        # The last layer is a feed-forward one, and so matters only to the rows that give logits.
-        if shape.outputs < shape.tokens:
-            chosen = self.ops.buffer("chosen", shape.outputs, hidden.shape[1])
-            self.ops.take_rows(hidden, self.inputs.output_rows(shape), chosen)
-            hidden = chosen
-        self._apply(self.layers[-1:], hidden, batch)
-        if self._head:
-            self._head(hidden, self._logits[: shape.outputs])
+        if self._keep:
+            self._apply(self.layers, hidden, batch)
+            chosen = self._output_rows(hidden, shape)
+        else:
+            chosen = self._apply_for_outputs(hidden, batch, shape)
+        if self._head and self._norm and shape.outputs:
+            self._head(self._norm(chosen), self._logits[: shape.outputs])
             self._deliver(shape)
+        if self._keep:
+            self._keep(hidden)
 
     def _deliver(self, shape: StepShape) -> None:
-        self.ops.download(self._logits[: shape.outputs], self.result[: shape.outputs])
+        self._download(shape.outputs)
+
+    def _download(self, outputs: int) -> None:
+        self.ops.download(self._logits[:outputs], self.result[:outputs])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -49,6 +50,10 @@ class Span:
     grids: Sequence[Grid] = ()
     features: Sequence[np.ndarray] = ()
     before: Sequence[int] = ()  # the sequence's last tokens, as `tokens_before` gives them
+
+
+def token_ids(spans: Sequence[Span]) -> np.ndarray:
+    return np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int32)
 
 
 class ReplySteps(Protocol):

@@ -20,6 +20,7 @@ def follow_unless_leading(model: str | None, settings: Settings) -> None:
 
     if Roster.of(settings).rank == 0:
         return
+    from engine.api.drafting import with_drafter
     from engine.api.opening import describe_layers, open_files
     from engine.hosts.agreement import Agreement
     from engine.hosts.follower import follow
@@ -27,6 +28,6 @@ def follow_unless_leading(model: str | None, settings: Settings) -> None:
     name, request = DEFAULT_MODEL if model is None else model, settings.placement_request()
     with Status() as status:
         checkpoint = open_files(name, settings, lambda line: status.progress(line, None))
-        decoder = describe_layers(checkpoint, settings)
+        decoder = with_drafter(describe_layers(checkpoint, settings), checkpoint, settings, None)
         agreement = Agreement(name, decoder, settings, request, status.note)
         follow(agreement, status.note, status.progress)

@@ -68,6 +68,7 @@ class FakeRunner:
 
     page_bytes = 4 * PAGE_TOKENS
     state_bytes = 0
+    drafter = None
 
     def __init__(
         self, plan, lends_pages=False, cost=lambda tokens: 1e-3, move_seconds=1e-5, samples=False

@@ -20,6 +20,7 @@ FORGET_EVERY = 1024
 _KEPT = 5
 # Sizes that have not been timed are taken to be cheap, so that they get tried.
 _UNTIMED_TOKEN, _HOPE = 0.25, 0.75
+_UNTIMED_ROUND = 0.05
 
 
 class StepCosts:
@@ -31,11 +32,20 @@ class StepCosts:
         self._timed: dict[int, dict[int, deque[float]]] = defaultdict(dict)
         self._timed_step: dict[tuple[int, int], int] = {}
         self._tables: dict[int, list[float]] = {}
+        self._rounds: deque[float] = deque(maxlen=_KEPT)
 
-    def plain_seconds(self, replies: Sequence[int]) -> float | None:
-        """For the replies with these keys. None if a plain step is due."""
+    @property
+    def round(self) -> float:
+        """What a drafter takes to give each reply one more guess. Its first steps are recorded."""
+        return median_low(self._rounds) if len(self._rounds) == _KEPT else _UNTIMED_ROUND
+
+    def needs_plain_step(self, replies: Sequence[int]) -> bool:
+        """For the replies with these keys."""
         fresh = replies == self._replies and self._steps - self._plain_step < PLAIN_EVERY
-        return median_low(self._plain) if fresh and self._plain else None
+        return not (fresh and self._plain)
+
+    def note_round(self, seconds: float) -> None:
+        self._rounds.append(seconds / median_low(self._plain))
 
     def note(self, replies: Sequence[int], tokens: int, seconds: float) -> None:
         count = len(replies)

@@ -33,6 +33,7 @@ class Lookup:
         self._rates = [HitRate(rate) for rate in _USUAL_HIT_RATES]
         self._resumed_rate = HitRate(_USUAL_AFTER_EDITS)
         self._end, self._length, self._is_resumed = 0, 0, False  # of the match
+        self._seen = 0
         self._restart(tokens)
 
     def follow(self, tokens: Sequence[int]) -> None:

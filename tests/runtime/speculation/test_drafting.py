@@ -102,7 +102,7 @@ def test_costs_outlast_a_change_of_pace_but_not_their_time():
     costs = StepCosts()
     untimed = costs.table(1)
     for key, pace in enumerate((0.01, 0.5)):
-        assert costs.plain_seconds([key]) is None
+        assert costs.needs_plain_step([key])
         costs.note([key], 1, pace)
         costs.note([key], 5, pace * (3 if key else 300))  # the first is recorded meanwhile
     assert costs.table(1)[:5] == pytest.approx([1, 1.5, 2, 2.5, 3])

@@ -10,9 +10,8 @@ from engine.checkpoint import open_checkpoint
 from engine.kernels.cpu import best_instruction_set
 from engine.models import build_decoder
 from engine.placement.plan import Plan, ThreadPlan
-from engine.placement.team import Team
-from engine.runtime.cache_limits import CacheLimits
-from engine.runtime.cache_setup import prepare_cache
+from engine.runtime.prefix_cache import PrefixCache
+from engine.runtime.recurrent_cache import RecurrentCache
 from engine.runtime.requests import Request, Sampled, Sampling
 from engine.runtime.runner import ModelRunner
 from engine.runtime.scheduler import Scheduler
@@ -22,10 +21,14 @@ from tests.tiny_models import tiny_model
 PLAN = Plan(256, ThreadPlan(1), step_tokens=64, step_sequences=4, draft_tokens=7)
 
 
-def scheduler_for(runner, decoder, plan):
+def scheduler_for(runner, plan):
     """All steps take the same time by its clock, so it drafts wherever there is a chance."""
-    cache = prepare_cache(decoder, Team((plan,)), CacheLimits(ram_gib=0.01))(runner)
-    return Scheduler(runner, plan, cache, itertools.count().__next__)
+    ram = 8 << 20
+    if runner.state_bytes:
+        cache = RecurrentCache(runner, plan, ram)
+    else:
+        cache = PrefixCache(runner, plan.kv_pages, ram)
+    return Scheduler(runner, plan, cache, itertools.count().__next__, runner.drafter)
 
 
 def replies(scheduler, *requests):
@@ -46,8 +49,8 @@ def test_greedy_text_is_unchanged(tmp_path, family):
     # The text then repeats itself, but not for long.
     two_tokens = Sampling(0, frequency_penalty=0.3, logit_bias=((7, 90.0), (8, 90.0)))
     requests = [Request(tuple(text), two_tokens, 90) for text in (b"to be or not", b"one two")]
-    expected = replies(scheduler_for(runner, decoder, replace(PLAN, draft_tokens=0)), *requests)
-    scheduler = scheduler_for(runner, decoder, PLAN)
+    expected = replies(scheduler_for(runner, replace(PLAN, draft_tokens=0)), *requests)
+    scheduler = scheduler_for(runner, PLAN)
     assert replies(scheduler, *requests) == expected
     totals = scheduler.statistics().totals
     assert 5 < totals.accepted_tokens < totals.drafted_tokens
