@@ -90,7 +90,7 @@ class Agreement:
         request = replace(self._request, **Limits(*limits)._asdict())
         self._gather(lambda: self._survey(request))
         blocks = blocks or self._divide(request)
-        cuts = tuple(accumulate(blocks[rank] for rank in roster.order[:-1]))
+        cuts = _cuts(blocks, roster)
         part = layer_part(self._decoder, cuts, roster.order.index(roster.rank))
         limits = self._plan(part, request, fixed)
         if not self._settled:
@@ -189,10 +189,22 @@ class Agreement:
 
 
 def _check_model(decoder: Decoder, roster: Roster) -> None:
-    if len(decoder.blocks) < roster.count:
+    if len(decoder.entry_blocks) < roster.count:
         raise EngineError(
             f"--machines needs a block for each of {roster.count} machines, but this model has "
-            f"{len(decoder.blocks)}. Use fewer machines."
+            f"{len(decoder.entry_blocks)} at which one can begin. Use fewer machines."
+        )
+
+
+def _cuts(counts: list[int], roster: Roster) -> tuple[int, ...]:
+    return tuple(accumulate(counts[rank] for rank in roster.order[:-1]))
+
+
+def _check_cuts(cuts: tuple[int, ...], decoder: Decoder) -> None:
+    if wrong := set(cuts).difference(entries := decoder.entry_blocks):
+        raise EngineError(
+            f"--machine-blocks begins a machine at block {min(wrong)}, which attends to what an "
+            f"earlier block selects. Begin each at one of {', '.join(map(str, entries))}."
         )
 
 
@@ -202,6 +214,7 @@ def _named_blocks(text: str | None, decoder: Decoder, roster: Roster) -> list[in
     with suppress(ValueError):
         counts = [int(each) for each in text.split(",")]
         if len(counts) == roster.count and min(counts) > 0 and sum(counts) == len(decoder.blocks):
+            _check_cuts(_cuts(counts, roster), decoder)
             return counts
     raise EngineError(
         f"--machine-blocks must give each of the {roster.count} machines at least one block, and "

@@ -57,6 +57,7 @@ def divide_blocks(decoder: Decoder, request: Request, offers: Sequence[Offer]) -
     """
     ends = [0, *accumulate(_sizes(decoder, request))]
     last, head = len(decoder.blocks), loaded_bytes(decoder.head.dense_tensors())
+    edges = [*decoder.entry_blocks, last]
 
     def fill(offer: Offer, start: int, stop: int) -> float:
         return max(1.0, (ends[stop] - ends[start] + head * (stop == last)) / offer.room)
@@ -71,7 +72,7 @@ def divide_blocks(decoder: Decoder, request: Request, offers: Sequence[Offer]) -
                     for start, (worst, counts) in reached.items()
                     if start < stop
                 )
-                for stop in range(number, last + 1)
+                for stop in edges[number:]
             }
         return reached[last]
 

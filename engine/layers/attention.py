@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from engine.kernels.cache_mode import UNQUANTISED, CacheMode
 from engine.kernels.ops import Batch, Buffer, Heads, Ops
 from engine.layers.base import Allotment, Linear, LoadedAttention, Norm, absent
+from engine.layers.indexer import NO_INDEXER, Indexer, SharedSelection
 from engine.layers.sharding import Share, input_unit
 from engine.weights import StoredTensor
 
@@ -41,8 +42,11 @@ class Attention:
     norms_values: bool = False
     rotary: range | None = None
     cache: CacheMode = UNQUANTISED
+    indexer: Indexer | SharedSelection = NO_INDEXER
 
-    state_bytes = 0
+    @property
+    def state_bytes(self) -> int:
+        return self.indexer.state_bytes
 
     @property
     def heads(self) -> int:
@@ -54,7 +58,9 @@ class Attention:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return self.kv_heads * self.cache.head_bytes(self.head_size)
+        return (
+            self.kv_heads * self.cache.head_bytes(self.head_size) + self.indexer.kv_bytes_per_token
+        )
 
     @property
     def inputs(self) -> tuple[Linear, ...]:
@@ -64,7 +70,8 @@ class Attention:
         joint = (self.joint_norms.query, self.joint_norms.key) if self.joint_norms else ()
         norms = (n.weight for n in (self.norm, self.query_norm, self.key_norm, *joint) if n)
         linears, others = (*self.inputs, self.output), filter(None, (self.gate, self.sinks))
-        return (*norms, *others, *(tensor for linear in linears for tensor in linear.tensors()))
+        own = (*norms, *others, *(tensor for linear in linears for tensor in linear.tensors()))
+        return own + self.indexer.dense_tensors()
 
     def shard(self, share: Share) -> "Attention":
         """Ranks take whole groups of heads, or else share the one KV head."""
@@ -85,6 +92,7 @@ class Attention:
             output=self.output.inputs(queries),
             gate=self.gate.rows(queries.start, queries.stop) if self.gate else None,
             sinks=self.sinks.rows(*heads) if self.sinks else None,
+            indexer=self.indexer if queries else NO_INDEXER,
         )
 
     def load(self, ops: Ops, allotment: Allotment) -> LoadedAttention:
@@ -114,7 +122,9 @@ class Attention:
             keys_are_values=self.value is None,
             rotary=self.rotary,
             cache=self.cache,
+            selected_group=self.indexer.group,
         )
+        indexer = self.indexer.load(ops, allotment)
         kv = ops.kv_pages(allotment.kv_pages, heads)
 
         def apply(hidden: Buffer, batch: Batch) -> None:
@@ -122,6 +132,7 @@ class Attention:
             qkv = ops.buffer("qkv", tokens, heads.row_width, "narrow")
             attended = ops.operand("attended", tokens, heads.queries * heads.size)
             normed = norm(hidden)
+            indexer.select(normed, normed, batch)
             ops.linear(normed, input_weights, qkv, bias=input_bias)
             if joint:
                 ops.norm_parts(qkv, joint_weights, joint[0].eps)
@@ -139,4 +150,4 @@ class Attention:
                 accumulate=True,
             )
 
-        return LoadedAttention(apply, kv)
+        return LoadedAttention(apply, kv, parts=indexer.kept)

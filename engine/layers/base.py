@@ -17,11 +17,19 @@ LOOK_BACK = 7
 Apply: TypeAlias = Callable[[Buffer, Batch], Routing | None]
 
 
+class Kept(NamedTuple):
+    """What a part of a layer keeps of sequences, as in LoadedAttention."""
+
+    kv: KvPages | None
+    states: Buffer | None
+
+
 class LoadedAttention(NamedTuple):
     apply: Apply
     # What it keeps of sequences, with a row for each page or slot. A rank without heads has none.
     kv: KvPages | None
     states: Buffer | None = None
+    parts: tuple[Kept, ...] = ()
 
 
 class Lookup(NamedTuple):

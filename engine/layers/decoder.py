@@ -9,6 +9,7 @@ from engine.layers.attention import Attention
 from engine.layers.base import Connection, Norm, Source, normed_operand
 from engine.layers.delta_net import DeltaNet
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
+from engine.layers.indexer import NO_INDEXER, Indexer, SharedSelection
 from engine.layers.latent_attention import LatentAttention
 from engine.layers.ngrams import NgramEmbedding
 from engine.layers.predictor import Predictor
@@ -55,6 +56,10 @@ class Block:
     @property
     def state_bytes(self) -> int:
         return self.attention.state_bytes + (self.ngrams.state_bytes if self.ngrams else 0)
+
+    @property
+    def indexer(self) -> Indexer | SharedSelection:
+        return NO_INDEXER if isinstance(self.attention, DeltaNet) else self.attention.indexer
 
     def dense_tensors(self) -> tuple[StoredTensor, ...]:
         layers = self.attention.dense_tensors() + self.feed_forward.dense_tensors()
@@ -144,6 +149,22 @@ class Decoder:
     def predicts(self) -> bool:
         """Whether its last block is a prediction head."""
         return any(block.predictor for block in self.blocks[-1:])
+
+    @property
+    def selected_groups(self) -> int:
+        """The width of Batch.selected. All of a model's indexers keep as many."""
+        return max((block.indexer.kept for block in self.blocks), default=0)
+
+    @property
+    def entry_blocks(self) -> list[int]:
+        """Where a device can take over. A selection stays on the device that made it."""
+        entries, shares = [], False
+        for index in reversed(range(len(self.blocks))):
+            if (indexer := self.blocks[index].indexer).kept:
+                shares = isinstance(indexer, SharedSelection)
+            if index == 0 or not shares:
+                entries.append(index)
+        return entries[::-1]
 
     @property
     def vocabulary_size(self) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from engine.kernels.cache_mode import UNQUANTISED, CacheMode
 from engine.kernels.ops import Batch, Buffer, LatentHeads, Ops
 from engine.layers.base import Allotment, LoadedAttention, Norm, absent
+from engine.layers.indexer import NO_INDEXER, Indexer, SharedSelection
 from engine.layers.sharding import Share, input_unit
 from engine.weights import StoredTensor
 
@@ -34,8 +35,11 @@ class LatentAttention:
     scale: float
     interleaved_rotation: bool = True
     cache: CacheMode = UNQUANTISED
+    indexer: Indexer | SharedSelection = NO_INDEXER
 
-    state_bytes = 0
+    @property
+    def state_bytes(self) -> int:
+        return self.indexer.state_bytes
 
     @property
     def heads(self) -> int:
@@ -60,14 +64,15 @@ class LatentAttention:
     @property
     def kv_bytes_per_token(self) -> int:
         own = self.cache.latent_bytes(self.latent_size, self.rotated_size)
-        return own if self.heads else 0
+        return own + self.indexer.kv_bytes_per_token if self.heads else 0
 
     def dense_tensors(self) -> tuple[StoredTensor, ...]:
         if not self.heads:
             return ()
         narrow = (self.bottleneck.weight, self.bottleneck.norm.weight) if self.bottleneck else ()
         matrices = self.query, self.compress, self.keys, self.values, self.output
-        return self.norm.weight, self.latent_norm.weight, *narrow, *matrices
+        norms = self.norm.weight, self.latent_norm.weight
+        return *norms, *narrow, *matrices, *self.indexer.dense_tensors()
 
     def shard(self, share: Share) -> "LatentAttention":
         """Ranks take whole heads. Each computes and keeps all the latents."""
@@ -83,6 +88,7 @@ class LatentAttention:
             keys=rows(self.keys, self.latent_size),
             values=rows(self.values, self.value_size),
             output=self.output.columns(heads.start * self.value_size, heads.stop * self.value_size),
+            indexer=self.indexer if heads else NO_INDEXER,
         )
 
     def load(self, ops: Ops, allotment: Allotment) -> LoadedAttention:
@@ -108,7 +114,9 @@ class LatentAttention:
             keys=ops.matrix(self.keys),
             values=ops.matrix(self.values),
             cache=self.cache,
+            selected_group=self.indexer.group,
         )
+        indexer = self.indexer.load(ops, allotment)
         kv = ops.kv_pages(allotment.kv_pages, heads)
         latents_width = sum(each.shape[0] for each in inputs)
 
@@ -117,13 +125,14 @@ class LatentAttention:
             latents = ops.buffer("latents", tokens, latents_width, "narrow")
             queries = ops.buffer("queries", tokens, self.query.shape[0], "narrow")
             attended = ops.operand("attended", tokens, heads.queries * heads.value)
-            x = norm(hidden)
+            x = normed = norm(hidden)
             ops.linear(x, input_weights, latents)
             if bottleneck:
                 x = ops.operand("compressed", tokens, self.bottleneck_size)
                 ops.rms_norm(latents, bottleneck_norm, bottleneck.norm.eps, x)
+            indexer.select(normed, x, batch)
             ops.linear(x, query, queries)
             ops.latent_attention(queries, latents, heads, kv, batch, attended)
             ops.linear(attended, output, hidden, accumulate=True)
 
-        return LoadedAttention(apply, kv)
+        return LoadedAttention(apply, kv, parts=indexer.kept)

@@ -52,9 +52,9 @@ def _first_block(layout: Layout, group: range) -> int | None:
         tried = layout.with_gpus(group, first_block=block)
         return all(tried.room(rank) >= 0 for rank in group)
 
-    blocks = range(len(layout.parts[group[0]].blocks))
-    first = 0 if fits_from(0) else bisect_left(blocks, True, key=fits_from)
-    return first if first in blocks else None
+    entries = layout.parts[group[0]].entry_blocks
+    first = 0 if fits_from(0) else bisect_left(entries, True, key=fits_from)
+    return entries[first] if first < len(entries) else None
 
 
 def _holds_all_experts(layout: Layout, group: range, limit: int | None) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from engine.layers.decoder import Decoder
 from engine.layers.sharding import NOTHING
@@ -29,8 +30,11 @@ def share_options(decoder: Decoder, plan: Plan, cards: Cards) -> list[tuple[floa
 
 def cut_options(decoder: Decoder, plan: Plan, cards: Cards) -> list[tuple[int, ...]]:
     """Every card equally full, or the fastest cards as full as they can be."""
-    dense = _dense_sizes(decoder, plan)
-    experts = [all_expert_bytes([block]) for block in decoder.blocks]
+    entries, sizes = decoder.entry_blocks, _dense_sizes(decoder, plan)
+    # Blocks that must stay together count as one.
+    runs = [slice(*ends) for ends in pairwise([*entries, len(sizes)])]
+    dense = [sum(sizes[run]) for run in runs]
+    experts = [all_expert_bytes(decoder.blocks[run]) for run in runs]
     even = _fill_evenly(dense, experts, _layer_rooms(decoder, plan, cards))
 
     whole = [a + b for a, b in zip(dense, experts, strict=True)]
@@ -40,7 +44,8 @@ def cut_options(decoder: Decoder, plan: Plan, cards: Cards) -> list[tuple[int, .
         # Blocks are whole, so up to one block's worth of each card stays empty.
         rooms[rank] = min(rooms[rank], left + max(whole))
         left = max(0, left - max(0, rooms[rank] - max(whole)))
-    return list(dict.fromkeys([even, _pack(whole, rooms)]))
+    options = dict.fromkeys([even, _pack(whole, rooms)])
+    return [tuple(entries[cut] for cut in cuts) for cuts in options]
 
 
 def _fractions(parts: Sequence[float]) -> list[float]:

@@ -69,6 +69,7 @@ class StepInputs:
         self._uploaded_tables = ops.allocate((size,), "int32")
         self._index, self._sequence, self._output_rows, self._page_table = self._split(self._tables)
         self._passes = StatePasses(ops, plan) if decoder.state_bytes else None
+        self._selected_groups = decoder.selected_groups
 
     def describe(self, spans: Sequence[Span], shape: StepShape) -> None:
         outputs: list[int] = []
@@ -110,7 +111,9 @@ class StepInputs:
         index, sequence, _, page_table = self._split(self._uploaded_tables)
         tables = index[:tokens], sequence[:tokens], page_table
         passes = self._passes.upload(tokens) if self._passes else None
-        return hidden, Batch(*tables, rotation, shape.rows, shape.lengths, passes)
+        kept = self._selected_groups
+        selected = ops.buffer("selected", tokens, kept, "int32") if kept else None
+        return hidden, Batch(*tables, rotation, shape.rows, shape.lengths, passes, selected)
 
     def output_rows(self, shape: StepShape) -> Buffer:
         return self._split(self._uploaded_tables)[2][: shape.outputs]

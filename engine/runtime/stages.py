@@ -7,9 +7,11 @@ from functools import partial
 
 import numpy as np
 
+from engine.errors import EngineError
 from engine.kernels.ops import SMALL_STEP, Batch, Buffer, Operand, Ops
 from engine.layers.base import Allotment, AppliedNorm, Apply, Link, Source
 from engine.layers.decoder import Block, Decoder
+from engine.layers.indexer import Indexer
 from engine.placement.plan import Plan
 from engine.runtime.inputs import StepInputs, StepShape
 from engine.runtime.kept_rows import KeptRows
@@ -27,6 +29,7 @@ class Stage(ABC):
         self.layers: list[Apply] = []
         self.kv, self.states = KeptRows(ops), KeptRows(ops)
         self._sharded = sharded
+        self._selects = False  # whether a block so far fills Batch.selected
         self._connected = False  # then ranks add up a layer's result, and not the residual
         self._recorded: dict[tuple[int, int], Callable[[], None]] = {}
 
@@ -54,9 +57,16 @@ class Stage(ABC):
             self.layers.append(partial(self._through, connection.load(self.ops, norm, own), layer))
 
     def _load_layers(self, block: Block, allotment: Allotment) -> tuple[Apply, Apply]:
-        attend, kv, states = block.attention.load(self.ops, allotment)
-        self.kv.add(kv)
-        self.states.add(states)
+        self._selects |= isinstance(block.indexer, Indexer)
+        if block.indexer.kept and not self._selects:
+            raise EngineError(
+                "A device has a block that attends to what an earlier one selects, but not that "
+                "block. Use fewer devices, or divide the model among them in another way."
+            )
+        attend, kv, states, parts = block.attention.load(self.ops, allotment)
+        for pages, slots in ((kv, states), *parts):
+            self.kv.add(pages)
+            self.states.add(slots)
         return attend, block.feed_forward.load(self.ops, allotment)
 
     def run(self, shape: StepShape) -> None:
