@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.formats import Format
+from engine.formats import Format, TrellisFormat
 from engine.kernels import reference
 from engine.kernels.ops import SMALL_STEP, ExpertShare, ExpertWeights, Ops, Routing
 from engine.weights import StoredTensor
@@ -69,12 +69,17 @@ class LoadedLayer:
     def __init__(self, ops: Ops, layer: Layer, folder: Path, top_k: int) -> None:
         """A CPU back end must copy its weights, or all experts would share their memory."""
         self._ops, self.layer = ops, layer
-        path = folder / f"{layer.format.name}-{layer.hidden}"
-        path.write_bytes(layer.matrix_bytes().tobytes())
-        up, down = (
-            (StoredTensor(path.name, path, 0, shape, layer.format),) * layer.experts
-            for shape in ((layer.inner, layer.hidden), (layer.hidden, layer.inner))
-        )
+        shapes = (layer.inner, layer.hidden), (layer.hidden, layer.inner)
+        if isinstance(layer.format, TrellisFormat):
+            rng = np.random.default_rng(0)
+            stored = [
+                reference.random_tensor(folder, layer.format, each, rng)[0] for each in shapes
+            ]
+        else:
+            path = folder / f"{layer.format.name}-{layer.hidden}"
+            path.write_bytes(layer.matrix_bytes().tobytes())
+            stored = [StoredTensor(path.name, path, 0, each, layer.format) for each in shapes]
+        up, down = ((each,) * layer.experts for each in stored)
         share = ExpertShare(range(layer.experts))
         self._bank = ops.expert_bank(ExpertWeights(up, up, down), top_k, share)
 

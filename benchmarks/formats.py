@@ -15,13 +15,14 @@ import numpy as np
 
 from benchmarks.expert_layer import Layer, LoadedLayer, median_seconds, routings
 from benchmarks.ggml_layer import Ggml, GgmlLayer
-from engine.formats import FORMATS
+from engine.formats import FORMATS, TRELLIS_FORMATS
 from engine.kernels.cpu import CpuOps
 from engine.kernels.ops import Ops
 from engine.kernels.reference import relative_error
 
 HIDDEN, INNER, TOP_K, PREFILL_EXPERTS = 2048, 768, 8, 32
-STANDS_BESIDE = {"F8_128": "Q8_0", "Q4_128": "Q4_0"}
+TRELLISES = {format.name: format for format in TRELLIS_FORMATS.values()}
+STANDS_BESIDE = {"F8_128": "Q8_0", "Q4_128": "Q4_0"} | dict.fromkeys(TRELLISES, "Q4_0")
 
 
 def back_end(device: str, threads: int, tokens: int) -> Ops:
@@ -62,7 +63,7 @@ def peer_seconds(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("formats", nargs="*", default=list(FORMATS))
+    parser.add_argument("formats", nargs="*", default=[*FORMATS, "EXL3_4_MCG", "EXL3_4_MUL1"])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--threads", type=int, default=8)
     parser.add_argument("--tokens", type=int, help="of prefill (default: 128, or 2048 on a GPU)")
@@ -73,7 +74,7 @@ def main() -> None:
 
     print("| Format | Decode, GB/s | Ratio | Prefill, TOPS | Ratio |\n|---|---|---|---|---|")
     for name in args.formats:
-        format = FORMATS[name]
+        format = (FORMATS | TRELLISES)[name]
         experts = max(PREFILL_EXPERTS, (args.mib << 20) // format.size(3 * HIDDEN * INNER))
         layer = Layer(format, HIDDEN, INNER, experts)
         workloads = [routings(experts, TOP_K, 1), routings(PREFILL_EXPERTS, TOP_K, tokens)]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.formats import FORMATS, TRELLIS_BLOCK, Format, TrellisFormat
-from engine.kernels import reference, trellis
+from engine.formats import FORMATS, Format
+from engine.kernels import reference
 from engine.kernels.ops import (
     PAGE_TOKENS,
     Batch,
@@ -24,7 +24,7 @@ from engine.kernels.ops import (
     Routing,
     pages_for,
 )
-from engine.weights import StoredTensor, Trellis
+from engine.weights import StoredTensor
 
 HIDDEN, INNER, EXPERTS, TOP_K = 512, 256, 4, 2
 EPS = 1e-5
@@ -191,21 +191,8 @@ class Trial:
         self, format: Format, rows: int, columns: int
     ) -> tuple[tuple[StoredTensor, ...], np.ndarray]:
         """A matrix for each expert."""
-        if not isinstance(format, TrellisFormat):
-            stored, floats = self._weights(format, EXPERTS, rows, columns)
-            return stored.unstack(), floats
-        total = EXPERTS * rows
-        # Any bits are a trellis, so those of float16 weights will do.
-        tiles, words = self._weights(FORMATS["F16"], columns // 16, total // 16, 16 * format.bits)
-        (ins, in_scales), (outs, out_scales) = (
-            self._weights(FORMATS["F16"], n) for n in (columns, total)
-        )
-        floats = trellis.decode(
-            words.astype(np.float16).view(np.uint32), in_scales, out_scales, format
-        )
-        recipe = Trellis(tiles, ins, outs, range(total // TRELLIS_BLOCK))
-        whole = tiles.derive(recipe, (total, columns), format)
-        matrices = tuple(whole.rows(top, top + rows) for top in range(0, total, rows))
+        whole, floats = self._weights(format, EXPERTS * rows, columns)
+        matrices = tuple(whole.rows(top, top + rows) for top in range(0, EXPERTS * rows, rows))
         return matrices, floats.reshape(EXPERTS, rows, columns)
 
     def _weights(self, format: Format, *shape: int) -> tuple[StoredTensor, np.ndarray]:

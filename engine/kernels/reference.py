@@ -1,6 +1,7 @@
 """Plain numpy twins of the ops, and random weights, for the tests and the self-test.
 
-The gguf package or `decode_own` decodes the weights, so nothing here shares code with a kernel.
+The gguf package, `decode_own` or `trellis.decode` decodes the weights, so nothing here shares code
+with a kernel.
 """
 
 import math
@@ -10,10 +11,11 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from engine.formats import OWN_FORMATS, Format, decode_own
+from engine.formats import FORMATS, OWN_FORMATS, TRELLIS_BLOCK, Format, TrellisFormat, decode_own
+from engine.kernels import trellis
 from engine.kernels.cache_mode import FLOAT16, top_level, widest_step
 from engine.kernels.ops import Gating, LatentHeads
-from engine.weights import StoredTensor
+from engine.weights import StoredTensor, Trellis
 
 # Where a block keeps its float16 scales, each with the factor that centres the weights on zero.
 _SCALES = {
@@ -70,10 +72,31 @@ def random_tensor(
     folder: Path, format: Format, shape: tuple[int, ...], rng: np.random.Generator
 ) -> tuple[StoredTensor, np.ndarray]:
     """Write random weights to a new file in the folder. Return them as stored and as floats."""
+    if isinstance(format, TrellisFormat):
+        return _random_trellis(folder, format, shape, rng)
     data = random_blocks(format, shape, rng)
+    return _write(folder, data, shape, format), decode(data, format)
+
+
+def _random_trellis(
+    folder: Path, format: TrellisFormat, shape: tuple[int, ...], rng: np.random.Generator
+) -> tuple[StoredTensor, np.ndarray]:
+    rows, columns = shape
+    tiles = rng.integers(0, 1 << 16, (columns // 16, rows // 16, 16 * format.bits), np.uint16)
+    inputs = rng.normal(0, columns**-0.5, columns).astype(np.float16)
+    outputs = rng.normal(0, 0.8, rows).astype(np.float16)
+    first, second, third = (
+        _write(folder, each, each.shape, FORMATS["F16"]) for each in (tiles, inputs, outputs)
+    )
+    recipe = Trellis(first, second, third, range(rows // TRELLIS_BLOCK))
+    weights = trellis.decode(tiles.view(np.uint32), inputs, outputs, format)
+    return first.derive(recipe, shape, format), weights
+
+
+def _write(folder: Path, data: np.ndarray, shape: tuple[int, ...], format: Format) -> StoredTensor:
     path = folder / f"{sum(1 for _ in folder.iterdir())}.{format.name}"
     path.write_bytes(data.tobytes())
-    return StoredTensor(path.name, path, 0, shape, format), decode(data, format)
+    return StoredTensor(path.name, path, 0, shape, format)
 
 
 def rounded(x: np.ndarray) -> np.ndarray:
