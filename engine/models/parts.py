@@ -147,7 +147,7 @@ class Parts:
             key_norm=self.norm("attn_k_norm", layer, size) if head_norms else None,
             residual_scale=residual,
             window=self.config.integer(_WINDOW)
-            if layer in self.layers and self.sliding[layer]
+            if self.window_period and self.sliding[layer]
             else 0,
         )
 
