@@ -15,7 +15,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests import tiny_hybrids, tiny_windows
+from tests import tiny_hybrids, tiny_sparse, tiny_windows
 from tests.tiny_hybrids import is_centred, is_hybrid
 
 _GRANITE = {
@@ -83,6 +83,8 @@ _HYBRID_MOE = tiny_hybrids.SETTINGS | tiny_hybrids.EXPERTS
 _FAMILIES = {
     "deepseek_v2": ("deepseek2", "DeepseekV2", _V2),
     "deepseek_v3": ("deepseek2", "DeepseekV3", _V3),
+    "deepseek_v32": ("deepseek32", "DeepseekV32", _V3 | tiny_sparse.INDEXER),
+    "glm_moe_dsa": ("glm-dsa", "GlmMoeDsa", _V3 | tiny_sparse.GLM),
     "kimi_k2": ("deepseek2", "DeepseekV3", _K2),
     "glm4_moe": ("glm4moe", "Glm4Moe", _GLM),
     "minimax_m2": ("minimax-m2", "MiniMaxM2", _MINIMAX),
@@ -208,8 +210,8 @@ class TinyModel:
             own |= {
                 f"rope.scaling.{key}": rope[n] for n, key in _GGUF_ROPE_KEYS.items() if n in rope
             }
-        if architecture == "deepseek2":
-            own |= self._latent_metadata()
+        if "kv_lora_rank" in config:
+            own |= self._latent_metadata() | tiny_sparse.gguf_metadata(config)
         own |= tiny_windows.gguf_settings(config)
         padding = range(len(TOKENS), config["vocab_size"])
         return {f"{architecture}.{key}": value for key, value in own.items()} | {
@@ -321,7 +323,7 @@ def tiny_model(family="granitemoe", seed=0, *, talkative=False, **settings):
     rng = np.random.default_rng(seed)
     weights = {}
     for name, shape in _shapes(config):
-        if "norm" in name:
+        if "norm" in name and not name.endswith("bias"):
             values = rng.uniform(0.5, 1.5, shape) - is_centred(config, name)
         elif name.endswith("A_log"):  # from heads that forget nothing to those that keep little
             values = rng.permutation(np.linspace(-6, 1, *shape))
@@ -369,6 +371,7 @@ def _shapes(config):
             shapes |= {f"linear_attn.{n}": shape for n, shape in tiny_hybrids.delta_shapes(config)}
         else:
             shapes |= {f"self_attn.{name}": shape for name, shape in attention(config)}
+            shapes |= tiny_sparse.indexer_shapes(config, layer)
         if config["model_type"] in tiny_windows.FAMILIES:
             shapes = tiny_windows.block_shapes(config, layer, shapes)
         else:
@@ -485,6 +488,7 @@ _GGUF_KEYS = {
     "rotary_dim": "rope.dimension_count",
     **tiny_hybrids.GGUF_KEYS,
     **tiny_windows.GGUF_KEYS,
+    **tiny_sparse.GGUF_KEYS,
     "attention_multiplier": "attention.scale",
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",
@@ -518,6 +522,7 @@ _GGUF_NAMES = {
     "self_attn.q_b_proj": "attn_q_b",
     "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
     "self_attn.kv_a_layernorm": "attn_kv_a_norm",
+    **tiny_sparse.GGUF_NAMES,
     "mlp.gate": "ffn_gate_inp",
     "block_sparse_moe.gate": "ffn_gate_inp",
     "block_sparse_moe.router.layer": "ffn_gate_inp",

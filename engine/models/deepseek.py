@@ -1,5 +1,6 @@
 """DeepSeek V2, V3 and R1, and Kimi K2. GGUF calls them all `deepseek2`."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from engine.checkpoint import Checkpoint
@@ -11,7 +12,7 @@ from engine.models.parts import EXPERT_COUNT, layer_count, text_part
 from engine.models.prediction_heads import read_head
 
 _V2 = {"q_lora_rank": 1536, "n_shared_experts": 2, "topk_method": "greedy"}
-_V3 = {
+V3_DEFAULTS = {
     "q_lora_rank": 1536,
     "n_shared_experts": 1,
     "first_k_dense_replace": 3,
@@ -28,7 +29,7 @@ _LOST_IN_CONVERSION: dict[tuple[int, int, int], dict[str, object]] = {
     (61, 7168, 384): {"rope.scaling.yarn_beta_fast": 1.0},  # K2
 }
 _VARIANTS = {
-    ("index_topk", "attention.indexer.top_k"): "V3.2's sparse attention indexer",
+    ("index_topk", "attention.indexer.top_k"): "an indexer under V3's name",
     ("llama_4_scaling", "attention.temperature_scale"): "attention scaled by position",
 }
 
@@ -38,16 +39,20 @@ def build(checkpoint: Checkpoint) -> Decoder:
         if checkpoint.config.get(keys):
             complaint = f"calls for {feature}, which is not supported. Use DeepSeek V3 or R1"
             raise checkpoint.config.error(keys, complaint)
-    if checkpoint.is_gguf:
-        checkpoint = replace(checkpoint, config=_completed(checkpoint.config))
-    parts = LatentParts(checkpoint, _V2 if checkpoint.architecture == "deepseek_v2" else _V3)
-    parts.config.require("moe_layer_freq", 1)
+    parts = read_parts(checkpoint, _V2 if checkpoint.architecture == "deepseek_v2" else V3_DEFAULTS)
 
     def block(layer: int) -> Block:
         return Block(parts.latent_attention(layer), mixture_or_mlp(parts, layer))
 
     decoder = parts.decoder(map(block, parts.layers))
     return replace(decoder, prediction_head=read_head(parts, block))
+
+
+def read_parts(checkpoint: Checkpoint, defaults: Mapping[str, object]) -> LatentParts:
+    if checkpoint.is_gguf:
+        checkpoint = replace(checkpoint, config=_completed(checkpoint.config))
+    checkpoint.config.require("moe_layer_freq", 1)
+    return LatentParts(checkpoint, defaults)
 
 
 def build_language_model(checkpoint: Checkpoint) -> Decoder:

@@ -7,6 +7,7 @@ from engine.errors import EngineError
 from engine.layers.decoder import Decoder
 from engine.models import (
     deepseek,
+    deepseek_v32,
     gemma4,
     glm4_moe,
     gpt_oss,
@@ -21,10 +22,14 @@ from engine.models import (
 # By config.json's model_type or GGUF's general.architecture.
 FAMILIES: dict[str, Callable[[Checkpoint], Decoder]] = {
     "deepseek2": deepseek.build,
+    "deepseek32": deepseek_v32.build,
     "deepseek_v2": deepseek.build,
     "deepseek_v3": deepseek.build,
+    "deepseek_v32": deepseek_v32.build,
     "gemma4": gemma4.build,
     "gemma4_text": gemma4.build,
+    "glm-dsa": deepseek_v32.build_glm,
+    "glm_moe_dsa": deepseek_v32.build_glm,
     "glm4_moe": glm4_moe.build,
     "glm4moe": glm4_moe.build,
     "gpt-oss": gpt_oss.build,

@@ -26,6 +26,7 @@ _NEVER_QUANTISED += tuple(
     f"{role}.weight"
     for role in ("ffn_gate_inp_shexp", "ssm_alpha", "ssm_beta", "ssm_ba", "ssm_beta_alpha")
 )
+_NEVER_QUANTISED += ("indexer.proj.weight",)  # which chooses keys as a router does experts
 _NO_PRODUCT = "ssm_conv1d.weight"
 # Four bits in the head cost much accuracy, and save little of a large model.
 _HEAD_FORMAT = FORMATS["Q8_0"]

@@ -82,7 +82,7 @@ class Fitting:
     def vram_shortage(self, context: int) -> str:
         least = self._on_cards(context)[0]
         for rank, part in enumerate(least.parts):
-            least = least.with_gpus([rank], first_block=len(part.blocks) - 1)
+            least = least.with_gpus([rank], first_block=part.entry_blocks[-1])
         rank = min(least.ranks, key=least.room)
         chosen = self.cards[rank]
         what = "the head" if self.ranks == 1 else "its part of the head"
@@ -117,7 +117,8 @@ class Fitting:
     def _on_cpu(self, context: int) -> Layout:
         plan, ranks = self._plan(context, self.request.step_tokens or STEP_TOKENS), self.ranks
         if ranks == 1 or self.split == LAYER:
-            cuts = tuple(len(self.decoder.blocks) * rank // ranks for rank in range(1, ranks))
+            entries = self.decoder.entry_blocks
+            cuts = tuple(entries[len(entries) * rank // ranks] for rank in range(1, ranks))
             return Layout.of(self.decoder, Team((plan,) * ranks, cuts=cuts))
         threads = divide_threads(
             self.machine.cpu, self.request.threads, ranks, self.request.thread_pools

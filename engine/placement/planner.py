@@ -51,10 +51,11 @@ def _check_against_model(decoder: Decoder, request: Request) -> None:
             f"--context {request.context} is past this model's limit. "
             f"Pass --context {decoder.max_context} or less."
         )
-    if request.split == LAYER and (request.ranks or 1) > len(decoder.blocks):
+    if request.split == LAYER and (request.ranks or 1) > len(decoder.entry_blocks):
         raise EngineError(
             f"--split layer needs a block for each of {request.ranks} ranks, but this model has "
-            f"{len(decoder.blocks)}. Use fewer ranks, or --split tensor."
+            f"{len(decoder.entry_blocks)} at which one can begin. "
+            "Use fewer ranks, or --split tensor."
         )
 
 
@@ -63,7 +64,7 @@ def _fittings(
 ) -> Iterator[Fitting]:
     for some in line_ups(cards, request):
         for split in request.splits if len(some) > 1 else request.splits[:1]:
-            if split != LAYER or len(some) <= len(decoder.blocks):
+            if split != LAYER or len(some) <= len(decoder.entry_blocks):
                 yield Fitting(decoder, request, machine, some, split)
 
 

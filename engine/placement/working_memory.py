@@ -9,12 +9,13 @@ import numpy as np
 from engine.kernels.cache_mode import FLOAT16
 from engine.kernels.gpu import workspace
 from engine.kernels.gpu.workspace import ALIGNMENT, BRIEF_STEP, Array
-from engine.kernels.ops import SMALL_STEP
+from engine.kernels.ops import PAGE_TOKENS, SMALL_STEP
 from engine.layers.attention import Attention
 from engine.layers.connections import GatedStreams
 from engine.layers.decoder import Block, Decoder
 from engine.layers.delta_net import DeltaNet
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
+from engine.layers.indexer import Indexer
 from engine.layers.latent_attention import LatentAttention
 from engine.layers.ngrams import NgramEmbedding
 from engine.layers.sandwich import BranchedMixture
@@ -56,6 +57,7 @@ def working_memory(
         _Buffer("hidden", part.residual_size, _FLOAT),
         _Buffer("embedded", hidden * (part.streams > 1), _FLOAT),
         _Buffer("rotation", 2 * len(part.rotary.frequencies), _FLOAT),
+        _Buffer("selected", part.selected_groups, _FLOAT),
     ]
     if any(layer.deferral.choices for layer in routed):
         # It comes in the middle of a layer, and so keeps that layer's first buffers too.
@@ -64,7 +66,7 @@ def working_memory(
     def large(buffers: Iterable[_Buffer], rows: int = tokens) -> int:
         return sum(math.ceil(rows * each.width * each.size[0]) + ALIGNMENT for each in buffers)
 
-    peaks = (large(each) + _bytes(_scratch(layer, small=False)) for each, layer in kinds.items())
+    peaks = (large(each) + _bytes(_scratch(layer, plan, False)) for each, layer in kinds.items())
     # The rows that give logits, and their norm.
     head = [_Buffer("chosen", part.residual_size, _FLOAT), normed, *joining]
     transient = large(lasting) + max(peaks) + large(head, plan.step_outputs)
@@ -77,13 +79,21 @@ def working_memory(
 
     buffers = {*lasting, *head}.union(*kinds)
     small = sum(math.ceil(SMALL_STEP * each.width * each.size[1]) for each in buffers)
-    small += _bytes({array for layer in kinds.values() for array in _scratch(layer, small=True)})
+    small += _bytes({array for layer in kinds.values() for array in _scratch(layer, plan, True)})
     logits = plan.step_outputs * part.vocabulary_size
     tables = (3 + part.streams * (part.streams > 1)) * tokens + plan.step_sequences * plan.kv_pages
     return WorkingMemory(small + 4 * (logits + tables) + _SMALL_ITEMS, transient)
 
 
+def _indexer(layer: Layer) -> Indexer | None:
+    indexer = layer.indexer if isinstance(layer, Attention | LatentAttention) else None
+    return indexer if isinstance(indexer, Indexer) else None
+
+
 def _buffers(layer: Layer, hidden: int) -> Iterator[_Buffer]:
+    if indexer := _indexer(layer):
+        yield _Buffer("unpooled", indexer.keys.projected_size + indexer.heads, _FLOAT)
+        yield _Buffer("index_queries", indexer.query.shape[0], _NARROW)
     if isinstance(layer, Attention):
         attended = layer.heads * layer.head_size
         yield _Buffer("qkv", attended + 2 * layer.kv_heads * layer.head_size, _NARROW)
@@ -149,7 +159,13 @@ def _routing(layer: MixtureOfExperts) -> Iterator[_Buffer]:
     yield _Buffer("routing", layer.experts.count + 2 * layer.top_k, _FLOAT)
 
 
-def _scratch(layer: Layer, small: bool) -> list[Array]:
+def _scratch(layer: Layer, plan: Plan, small: bool) -> Iterator[Array]:
+    if indexer := _indexer(layer):
+        yield workspace.ranks_array(plan.kv_pages * PAGE_TOKENS // indexer.group, small)
+    yield from _attention_scratch(layer, small)
+
+
+def _attention_scratch(layer: Layer, small: bool) -> list[Array]:
     if isinstance(layer, Attention):
         return workspace.split_arrays(layer.heads, layer.head_size, small)
     if not isinstance(layer, LatentAttention):

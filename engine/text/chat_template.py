@@ -21,6 +21,8 @@ from engine.text.tokenizer import Tokenizer
 
 MAX_TEMPLATE_CHARACTERS = 1 << 20
 _REMEDY = "Give a Jinja template file with --chat-template."
+# These models come with a program in place of a template, and no checkpoint's code is run.
+_OWN_TEMPLATES = {"deepseek_v32": "deepseek_v32", "deepseek32": "deepseek_v32"}
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -117,10 +119,17 @@ def load_chat_template(
             raise EngineError(f"{path} holds no chat template. {_REMEDY}")
     if source := checkpoint.config.text("tokenizer.chat_template", ""):
         return ChatTemplate(source, tokenizer, str(checkpoint.path))
+    if name := _OWN_TEMPLATES.get(checkpoint.architecture):
+        return ChatTemplate(own_template(name), tokenizer, "Windlass")
     raise EngineError(
         f"{checkpoint.path} has no chat template, so it may be a base model. "
         "Use the model's instruct version, or give a Jinja template file with --chat-template."
     )
+
+
+def own_template(name: str) -> str:
+    folder = Path(__file__).with_name("templates")
+    return "".join(read_text(folder / f"{part}.jinja") for part in ("dsml", name))
 
 
 def _default_template(fields: Fields) -> str:

@@ -1,7 +1,9 @@
 """Logits from transformers, and a comparison of the engine's with them."""
 
 import json
+import sys
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -53,7 +55,7 @@ def load_reference(folder):
 
 
 def run_reference(folder, model=None, deferred=0):
-    """Return random tokens, with no near-tie in their routing, and the logits for them."""
+    """Return random tokens, with no near-tie in routing or selection, and the logits for them."""
     model, rng = model or load_reference(folder), np.random.default_rng(0)
     tokens, near_ties = rng.integers(VOCABULARY_SIZE, size=sum(STEPS)), []
     blocks = build_decoder(open_checkpoint(str(folder))).blocks
@@ -67,11 +69,19 @@ def run_reference(folder, model=None, deferred=0):
         for top_k in {mixture.top_k, mixture.top_k - deferred}:
             near_ties.extend(_near_ties(logits, top_k, gating))
 
+    code = sys.modules[type(model).__module__]
+    select = getattr(code, "select_topk_indices", None)
+
+    def watch_selection(scores, kept, *others):
+        near_ties.extend(_near_selections(scores[0].numpy(), kept))
+        return select(scores, kept, *others)
+
     for module in model.modules():
         if type(module).__name__.endswith("Router"):
             getattr(module, "proj", module).register_forward_pre_hook(watch)
     while True:
-        with torch.no_grad():
+        watching = mock.patch.object(code, "select_topk_indices", watch_selection, create=True)
+        with torch.no_grad(), watching:
             logits = model(torch.tensor(tokens[None])).logits[0].numpy()
         if not near_ties:
             return tokens.tolist(), logits
@@ -85,6 +95,16 @@ def _near_ties(logits, top_k, gating):
     chosen, _ = reference.route((logits[:, None] + nudges).reshape(-1, experts), top_k, gating)
     sets = np.sort(chosen).reshape(tokens, len(nudges), top_k)
     return np.flatnonzero((sets != sets[:, :1]).any(axis=(1, 2)))
+
+
+def _near_selections(scores, kept):
+    """The tokens for which an indexer's last kept key hardly beats the next."""
+    rows = (np.sort(row[np.isfinite(row)])[::-1] for row in scores)
+    return [
+        token
+        for token, row in enumerate(rows)
+        if len(row) > kept and row[kept - 1] - row[kept] <= MARGIN * row.std()
+    ]
 
 
 def load_runner(path, placement="cpu", deferred=0):

@@ -96,8 +96,8 @@ def test_early_gguf_files_get_their_models_groups(tmp_path, model, expected, mon
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "deepseek_v32"}, "'deepseek_v32', which is not supported"),
-        ({"index_topk": 2048}, "index_topk = 2048 calls for V3.2's sparse attention indexer"),
+        ({"model_type": "deepseek_v32"}, r"lacks the tensor \S*indexer"),
+        ({"index_topk": 2048}, "index_topk = 2048 calls for an indexer under V3's name"),
         ({"llama_4_scaling": {"beta": 0.1}}, "attention scaled by position"),
         ({"scoring_func": "sqrtsoftplus"}, "scoring_func = 'sqrtsoftplus' is not supported"),
         ({"topk_method": "gready"}, "topk_method = 'gready' is not supported"),

@@ -133,6 +133,13 @@ def test_latent_attention_in_a_layer_split(logits, tmp_path, device):
     check(logits, decoder, [layer_team(device, (2,)), tensor_team(device, 3, 2)], TOLERANCE[device])
 
 
+def test_a_shared_selection_stays_on_its_device(logits, tmp_path, device):
+    decoder = load(tmp_path, "glm_moe_dsa")
+    assert decoder.entry_blocks == [0, 1]
+    teams = [Team((plan_for(device, 1, 3), plan_for(device, 3, 3)), cuts=(1,))]
+    check(logits, decoder, [*teams, tensor_team(device, 2, 1)], TOLERANCE[device])
+
+
 def test_deferred_experts_stay_on_their_device(logits, tmp_path, device):
     plain = load(tmp_path, "deepseek_v3", first_k_dense_replace=0)
     decoder = defer_experts(plain, 2)
