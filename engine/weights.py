@@ -104,6 +104,12 @@ class Mapped(NamedTuple):
     function: Function
 
 
+class Stacked(NamedTuple):
+    """A row of float32 for each of some vectors."""
+
+    vectors: tuple["StoredTensor", ...]
+
+
 Recipe: TypeAlias = (
     ScaledFloats
     | PackedNibbles
@@ -115,6 +121,7 @@ Recipe: TypeAlias = (
     | HeadRows
     | HeadColumns
     | Mapped
+    | Stacked
 )
 
 

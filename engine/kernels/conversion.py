@@ -21,6 +21,7 @@ from engine.weights import (
     Recoded,
     ScaledFloats,
     ScaledNibbles,
+    Stacked,
     StoredTensor,
     Trellis,
     TrellisScales,
@@ -58,6 +59,9 @@ def fill(matrix: StoredTensor, out: np.ndarray) -> None:
             _head_columns(recipe, rows, columns, out)
         case Mapped():
             out.view(np.float32)[:] = _mapped(recipe, rows, columns)
+        case Stacked():
+            for row, vector in zip(out, recipe.vectors[top:], strict=False):
+                row.view(np.float32)[:] = read_floats(_window(vector, range(1), columns))
         case _:
             assert_never(recipe)
 

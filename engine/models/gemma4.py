@@ -110,8 +110,12 @@ def _block(parts: _GemmaParts, layer: int) -> Block:
 def _attention(parts: _GemmaParts, layer: int) -> Attention:
     sliding, take = parts.sliding[layer], parts.tensors.take
     size = parts.size_of_heads(sliding)
-    rows = take("attn_k.weight", layer, (None, parts.hidden)).shape[0]
-    kv_heads = math.gcd(parts.heads, max(rows // size, 1))  # any other number is then refused
+    keys = take("attn_k.weight", layer, (None, parts.hidden))
+    if size % keys.format.band_rows:  # its padding would pass for more heads
+        raise parts.config.error("head_dim", "should be a multiple of 128 for Gemma in EXL3")
+    kv_heads = math.gcd(
+        parts.heads, max(keys.shape[0] // size, 1)
+    )  # any other number is then refused
     counts = {"attn_q": parts.heads, "attn_k": kv_heads, "attn_v": kv_heads}
     lacks_values = not parts.tensors.has("attn_v.weight", layer)
     if not sliding and parts.config.flag("attention_k_eq_v", parts.is_gguf and lacks_values):

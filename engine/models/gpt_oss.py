@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from engine.checkpoint import Checkpoint
+from engine.formats import FORMATS
 from engine.kernels.ops import Activation, ExpertVectors, ExpertWeights
 from engine.layers.attention import Attention
 from engine.layers.decoder import Block, Decoder
 from engine.layers.feed_forward import MixtureOfExperts
 from engine.models.parts import Parts
-from engine.weights import StoredTensor
+from engine.weights import Stacked, StoredTensor
 
 _DEFAULTS = {
     "attention_bias": True,
@@ -26,17 +27,24 @@ class _GptOssParts(Parts):
     def experts(self, layer: int, count: int, width: int) -> ExpertWeights:
         config, take, hidden = self.config, self.tensors.take, self.hidden
         gain, limit = config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7.0)
-        if self.is_gguf:
+        if self.is_gguf or self.tensors.has("ffn_gate.{e}.weight", layer):
             weights = super().experts(layer, count, width)
-            biases = [take(f"ffn_{n}_exps.bias", layer, (count, width)) for n in ("gate", "up")]
+            biases = [self._biases(name, layer, count, width) for name in ("gate", "up")]
         else:  # where the rows of gate and up alternate
             both = self._matrices("gate_up", layer, count, 2 * width, hidden)
             stacks = *_alternate(both), self._matrices("down", layer, count, hidden, width)
             weights = ExpertWeights(*(self.tensors.quantised(s).split(count) for s in stacks))
             bias = take("ffn_gate_up_exps.bias", layer, (count, 2 * width))
             biases = _alternate(replace(bias, shape=(2 * count * width, 1)))
-        vectors = ExpertVectors(*biases, take("ffn_down_exps.bias", layer, (count, hidden)))
+        vectors = ExpertVectors(*biases, self._biases("down", layer, count, hidden))
         return replace(weights, activation=Activation(gain, limit=limit, shift=1), vectors=vectors)
+
+    def _biases(self, name: str, layer: int, count: int, size: int) -> StoredTensor:
+        """exllamav3 saves each expert's by itself."""
+        if not self.tensors.has(role := f"ffn_{name}.{{e}}.bias", layer):
+            return self.tensors.take(f"ffn_{name}_exps.bias", layer, (count, size))
+        each = tuple(self.tensors.take(role, layer, (size,), expert) for expert in range(count))
+        return each[0].derive(Stacked(each), (count, size), FORMATS["F32"])
 
     def _matrices(self, name: str, layer: int, count: int, rows: int, columns: int) -> StoredTensor:
         """All experts', stacked by rows. Those in floats are stored transposed."""

@@ -51,7 +51,8 @@ SAVED_AS = {
     "ffn_up_shexp": ("mlp.shared_experts.up_proj", "mlp.shared_expert.up_proj"),
     "ffn_down_shexp": ("mlp.shared_experts.down_proj", "mlp.shared_expert.down_proj"),
     "ffn_gate_inp_shexp": ("mlp.shared_expert_gate",),
-    "router": ("mlp.gate", "mlp", "block_sparse_moe"),  # what holds its bias
+    # What holds a router's bias.
+    "router": ("mlp.gate", "mlp", "block_sparse_moe", "block_sparse_moe.gate"),
     "ffn_gate_inp": (
         "mlp.gate",
         "block_sparse_moe.gate",
@@ -60,9 +61,14 @@ SAVED_AS = {
         "mlp.router",
         "router.proj",
     ),
-    "ffn_gate.{e}": ("mlp.experts.{e}.gate_proj", "block_sparse_moe.experts.{e}.w1"),
-    "ffn_up.{e}": ("mlp.experts.{e}.up_proj", "block_sparse_moe.experts.{e}.w3"),
-    "ffn_down.{e}": ("mlp.experts.{e}.down_proj", "block_sparse_moe.experts.{e}.w2"),
+    **{
+        f"ffn_{role}.{{e}}": (
+            f"mlp.experts.{{e}}.{role}_proj",
+            f"block_sparse_moe.experts.{{e}}.{numbered}",
+            f"experts.{{e}}.{role}_proj",
+        )
+        for role, numbered in (("gate", "w1"), ("up", "w3"), ("down", "w2"))
+    },
     "ffn_gate_up_exps": (
         "mlp.experts.gate_up_proj",
         "block_sparse_moe.experts.gate_up_proj",

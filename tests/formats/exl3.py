@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from functools import cache
 
 import numpy as np
@@ -107,10 +108,29 @@ def types_of(arrays, stem=""):
     return {stem + name: "I16" for name, array in arrays.items() if array.dtype == np.int16}
 
 
+def renamed(weights):
+    """As exllamav3 saves them: each expert by itself, and a router's bias beside its weight."""
+    out = {}
+    for name, values in weights.items():
+        match = re.fullmatch(r"(.*experts)\.(gate_up|down)_proj(_bias)?", name)
+        if not match:
+            out[name.replace("moe.e_score", "moe.gate.e_score")] = values
+            continue
+        alternates = ".mlp." in name  # gpt-oss's, which are transposed too
+        for number, each in enumerate(values):
+            parts = {"down": each.T if alternates else each}
+            if match[2] == "gate_up":
+                gate, up = (each.T[::2], each.T[1::2]) if alternates else np.split(each, 2)
+                parts = {"gate": gate, "up": up}
+            kind = "bias" if match[3] else "weight"
+            out |= {f"{match[1]}.{number}.{n}_proj.{kind}": v.copy() for n, v in parts.items()}
+    return out
+
+
 def is_quantised(name):
     """As exllamav3 chooses."""
     spared = "visual", "kv_b_proj", "in_proj_a", "in_proj_b"
-    chosen = name.endswith(".weight") and ("_proj" in name or "lm_head" in name)
+    chosen = name.endswith(".weight") and re.search(r"_proj|lm_head|\.w\d", name)
     return chosen and not any(word in name for word in spared)
 
 

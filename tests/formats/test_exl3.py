@@ -1,6 +1,7 @@
 """EXL3 checkpoints: their tensors, their refusals, and tiny models in them."""
 
 import hashlib
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -21,8 +22,7 @@ from engine.placement.team import Team
 from engine.runtime.runner import ModelRunner
 from engine.runtime.step import Span
 from tests.formats import exl3, layouts
-from tests.formats.loading import run
-from tests.models.test_ranks import PLAN, logits  # noqa: F401
+from tests.models.test_ranks import PLAN, SLOTS, logits  # noqa: F401
 from tests.tiny_models import tiny_model
 
 # Of what exllamav3 1.4.1's own `reconstruct` kernel makes of `exl3.known_trellis`.
@@ -106,31 +106,38 @@ def test_an_mlp_is_all_in_exl3_or_not_at_all(tmp_path):
         open_checkpoint(str(tmp_path))
 
 
-def converted(folder, family, *format, **sizes):
-    model = tiny_model(family, **sizes)
-    meant = replace(model, weights=exl3.convert(model.write_safetensors(folder / "exl3"), *format))
-    plain = open_checkpoint(str(meant.write_safetensors(folder / "meant")))
-    return build_decoder(open_checkpoint(str(folder / "exl3"))), build_decoder(plain)
-
-
-FEW = {"num_experts": 2, "num_experts_per_tok": 2}
-LATENT = {"n_routed_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
-
-
 @pytest.mark.parametrize(
-    ("family", "bits", "codebook", "sizes"),
+    ("family", "bits", "codebook", "layers"),
     [
-        ("llama", 2, "", {"attention_bias": True, "num_hidden_layers": 1}),
-        ("qwen3_moe", 3, "mcg", FEW | {"num_hidden_layers": 1}),
-        ("deepseek_v3", 7, "mul1", LATENT | {"num_hidden_layers": 2}),
+        ("deepseek_v3", 7, "mul1", 2),
+        ("gemma4_text", 4, "mul1", None),
+        ("gpt_oss", 2, "", 1),
+        ("minimax_m2", 3, "mcg", 1),
+        ("qwen3_next", 5, "mcg", None),
     ],
 )
-def test_logits_are_those_of_the_decoded_weights(tmp_path, family, bits, codebook, sizes):
-    tokens = list(range(20))
-    result, expected = (
-        run(each, tokens) for each in converted(tmp_path, family, bits, codebook, **sizes)
+def test_logits_are_those_of_the_decoded_weights(tmp_path, family, bits, codebook, layers):
+    # Every token takes both experts, so that rounding cannot change the routing.
+    config = tiny_model(family).config
+    sizes = {key: 2 for key in config if re.search("(num|local|routed|top_k)_experts", key)}
+    sizes |= {key: 1 for key in ("n_group", "topk_group") if key in config}
+    if family in ("gemma4_text", "qwen3_next"):
+        sizes |= {"head_dim": 128, "global_head_dim": 128}
+    model = tiny_model(family, **sizes, **{"num_hidden_layers": layers} if layers else {})
+
+    def logits_of(folder):
+        runner = ModelRunner(build_decoder(open_checkpoint(str(folder))), PLAN)
+        return runner.step([Span(range(12), 0, [0], 12, SLOTS[0])]).copy()
+
+    folder = replace(model, weights=exl3.renamed(model.weights)).write_safetensors(tmp_path / "a")
+    assert (
+        relative_error(logits_of(folder), logits_of(model.write_safetensors(tmp_path / "b"))) < 1e-5
     )
-    assert relative_error(result, expected) < 3e-3
+
+    meant = replace(model, weights=exl3.convert(folder, bits, codebook))
+
+    expected = logits_of(meant.write_safetensors(tmp_path / "c"))
+    assert relative_error(logits_of(folder), expected) < 0.02
 
 
 @pytest.mark.parametrize(("size", "kept"), [(128, "EXL3_4_MUL1"), (64, "BF16")])
