@@ -14,6 +14,7 @@ from engine.checkpoint import open_checkpoint
 from engine.kernels.cpu import CpuOps
 from engine.kernels.gpu.cache import policy
 from engine.kernels.ops import ExpertShare
+from engine.kernels.paging import NEAR_MISS, ranked_experts
 from engine.layers.base import Allotment
 from engine.layers.feed_forward import MixtureOfExperts
 from engine.models import build_decoder
@@ -98,10 +99,18 @@ def with_near_misses(logits: np.ndarray, chosen: np.ndarray) -> Iterator[np.ndar
     return averages(0.5 + 0.5 * np.tanh(above / (2 * spread + 1e-9)))
 
 
+def with_runners_up(logits: np.ndarray, chosen: np.ndarray) -> Iterator[np.ndarray]:
+    top_k = int(chosen[0, 0].sum())
+    ranked, ranks = ranked_experts(top_k, logits.shape[-1]), np.argsort(np.argsort(-logits))
+    near = NEAR_MISS * np.maximum(ranked - ranks, 0) / (ranked - top_k + 1)
+    return averages(np.where(chosen, 1, near))
+
+
 POLICIES: dict[str, Policy] = {
     "LRU": least_recently_used,
     "Two averages of use": lambda logits, chosen: averages(chosen),
     "Windlass: of demand": with_near_misses,
+    "From disk: of rank": with_runners_up,
 }
 
 
@@ -125,7 +134,7 @@ def main() -> None:
     print(f"{len(logits):,} tokens, {experts} experts")
     print(f"| Chosen, slots | {' | '.join(POLICIES)} | Foreseen |")
     # Large models choose a far smaller share of their experts, so also replay only the best two.
-    for top_k, share in ((own_k, 3 / 8), (2, 1 / 8), (2, 9 / 32)):
+    for top_k, share in ((own_k, 3 / 8), (2, 1 / 8), (2, 9 / 32), (2, 1 / 2)):
         slots, chosen = round(share * experts), top(logits, top_k)
         rates = [hit_rate(logits, top_k, slots, each) for each in POLICIES.values()]
         rates.append((top(early, top_k) & chosen).sum() / chosen.sum())

@@ -65,6 +65,16 @@ void bind_layer(nb::module_& module) {
           },
           "program"_a, "ids"_array, nb::keep_alive<2, 1>())
       .def(
+          "note_near_misses",
+          [](PagedLayer& layer, Program& program, Ids ranked, int chosen) {
+            require(chosen >= 0 && chosen <= rows(ranked).width, "more are chosen than ranked");
+            program.ops.emplace_back([=, &layer](Processor&) {
+              const Rows<const int32_t> ids = rows(ranked);
+              layer.pager.note_near_misses(layer, ids.columns(chosen, ids.width - chosen));
+            });
+          },
+          "program"_a, "ranked"_array, "chosen"_a, nb::keep_alive<2, 1>())
+      .def(
           "note_forecast",
           [](PagedLayer& layer, Program& program, Ids ids, bool ranked) {
             program.ops.emplace_back([=, &layer](Processor&) {
@@ -134,10 +144,10 @@ void bind_pager(nb::module_& module) {
   pager
       .def(
           "__init__",
-          [](Pager* self, float fast_fade, float slow_fade, float fast_share) {
-            new (self) Pager({fast_fade, slow_fade, fast_share});
+          [](Pager* self, float fast_fade, float slow_fade, float fast_share, float near_miss) {
+            new (self) Pager({fast_fade, slow_fade, fast_share, near_miss});
           },
-          "fast_fade"_a, "slow_fade"_a, "fast_share"_a)
+          "fast_fade"_a, "slow_fade"_a, "fast_share"_a, "near_miss"_a)
       .def(
           "add_layer",
           [](Pager& self, HeldBank& held, int first, const Sources& given,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <ranges>
 #include <utility>
 
@@ -15,6 +16,8 @@ using Lock = std::unique_lock<std::mutex>;
 constexpr size_t kPieceBytes = 2 << 20;
 // Guesses start only while fewer pieces than this are under way, or they would delay a step.
 constexpr int kShortQueue = 4;
+// Keeps clear of denormal numbers, which are slow.
+constexpr float kLeastAverage = 1e-12f;
 
 int parts_of(size_t bytes) { return static_cast<int>((bytes + kPieceBytes - 1) / kPieceBytes); }
 
@@ -81,30 +84,41 @@ PagedLayer& Pager::add_layer(ExpertBank& bank, int first, std::array<size_t, 3> 
 
 void Pager::note_routing(PagedLayer& layer, Rows<const int32_t> ids) {
   const std::vector<int> places = routed_places(layer.bank, ids);
-  std::vector<std::array<float, 2>> gains(layer.experts.size());
-  // From the last token back. Keeping clear of denormal numbers also leaves a long prompt's early
-  // tokens a say.
-  constexpr float kLeast = 1e-6f;
-  float fast = 1, slow = 1;
+  const float fast = std::pow(policy_.fast_fade, ids.count);
+  const float slow = std::pow(policy_.slow_fade, ids.count);
+  const Lock lock(mutex_);
+  for (PagedExpert& expert : layer.experts) {
+    expert.fast = std::max(expert.fast * fast, kLeastAverage);
+    expert.slow = std::max(expert.slow * slow, kLeastAverage);
+  }
+  for (const int place : places) layer.experts[place].in_vram = false;
+  add_uses(layer, ids, 1, 0);
+  make_wanted(layer, places);
+}
+
+void Pager::note_near_misses(PagedLayer& layer, Rows<const int32_t> ids) {
+  const Lock lock(mutex_);
+  add_uses(layer, ids, policy_.near_miss, policy_.near_miss / (ids.width + 1));
+}
+
+void Pager::add_uses(PagedLayer& layer, Rows<const int32_t> ids, float most, float step) {
+  // From the last token back. The floor leaves a long prompt's early tokens a say.
+  constexpr float kLeastGain = 1e-7f;
+  float fast = 1 - policy_.fast_fade, slow = 1 - policy_.slow_fade;
   for (int token = ids.count - 1; token >= 0; --token) {
-    for (const int id : std::span(ids[token], ids.width)) {
-      if (const int place = layer.bank.place_of(id); place >= 0) {
-        gains[place][0] += fast * (1 - policy_.fast_fade);
-        gains[place][1] += slow * (1 - policy_.slow_fade);
+    for (int column = 0; column < ids.width; ++column) {
+      if (const int place = layer.bank.place_of(ids[token][column]); place >= 0) {
+        const float credit = most - (column + 1) * step;
+        layer.experts[place].fast += fast * credit;
+        layer.experts[place].slow += slow * credit;
       }
     }
-    fast = std::max(fast * policy_.fast_fade, kLeast);
-    slow = std::max(slow * policy_.slow_fade, kLeast);
+    fast = std::max(fast * policy_.fast_fade, kLeastGain);
+    slow = std::max(slow * policy_.slow_fade, kLeastGain);
   }
-  const Lock lock(mutex_);
-  for (int place = layer.first; place < layer.bank.size(); ++place) {
-    PagedExpert& expert = layer.experts[place];
-    if (expert.worth < 0 && gains[place][1] == 0) continue;
-    expert.fast = std::max(expert.fast * fast + gains[place][0], kLeast * kLeast);
-    expert.slow = std::max(expert.slow * slow + gains[place][1], kLeast * kLeast);
+  for (PagedExpert& expert : layer.experts) {
     expert.worth = policy_.fast_share * expert.fast + (1 - policy_.fast_share) * expert.slow;
   }
-  make_wanted(layer, places);
 }
 
 void Pager::set_worth(PagedLayer& layer, std::span<const float> by_id) {
@@ -112,8 +126,8 @@ void Pager::set_worth(PagedLayer& layer, std::span<const float> by_id) {
   for (int id = 0; id < std::ssize(by_id); ++id) {
     if (const int place = layer.bank.place_of(id); place >= 0) {
       PagedExpert& expert = layer.experts[place];
-      expert.worth = std::max(by_id[id], -1.0f);
-      expert.fast = expert.slow = std::max(by_id[id], 0.0f);
+      expert.in_vram = by_id[id] < 0;
+      expert.worth = expert.fast = expert.slow = std::max(by_id[id], 0.0f);
     }
   }
 }
@@ -126,7 +140,7 @@ void Pager::want(PagedLayer& layer, std::span<const int> places) {
 void Pager::guess(PagedLayer& layer, std::span<const int> places) {
   const Lock lock(mutex_);
   std::vector<int> likely(places.begin(), places.end());
-  std::erase_if(likely, [&](int place) { return layer.experts[place].worth < 0; });
+  std::erase_if(likely, [&](int place) { return layer.experts[place].in_vram; });
   if (wanted_ == &layer) wanted_ = nullptr;
   if (std::ranges::find(guessed_, &layer) == guessed_.end()) guessed_.push_back(&layer);
   expect(layer, likely);
@@ -286,7 +300,7 @@ std::optional<Pager::Piece> Pager::start_filler() {
     PagedLayer& layer = layers_[next_filler_ % layers_.size()];
     const int place = static_cast<int>(next_filler_ / layers_.size());
     if (place < layer.first || place >= std::ssize(layer.experts)) continue;
-    if (layer.experts[place].worth < 0) continue;
+    if (layer.experts[place].in_vram) continue;
     if (auto piece = start(layer, place, Eviction::kNobody)) return piece;
   }
   filling_ = false;

@@ -39,6 +39,7 @@ struct PagedLayer {
 // An expert's worth blends two averages of its use. Each keeps its fade of itself a token.
 struct Policy {
   float fast_fade, slow_fade, fast_share;
+  float near_miss;  // the most that one counts, as a share of a use
 };
 
 // Experts are named by their places in a layer's bank. One thread at a time takes them.
@@ -65,6 +66,8 @@ class Pager {
 
   // Ages the layer's averages by a step, and wants the experts that it chose.
   void note_routing(PagedLayer&, Rows<const int32_t> ids);
+  // After that: the runners-up, best first. They count as a part of a use, the less the later.
+  void note_near_misses(PagedLayer&, Rows<const int32_t> ids);
   // Replaces the averages. Below zero means in VRAM: it is evicted first, and never guessed at.
   void set_worth(PagedLayer&, std::span<const float> by_id);
   // These will be taken, in this order. Whatever else was wanted or guessed for the layer is not.
@@ -90,6 +93,8 @@ class Pager {
   void close();
 
  private:
+  // A use is worth `most`, less a step for each column up to its own.
+  void add_uses(PagedLayer&, Rows<const int32_t> ids, float most, float step);
   void expect(PagedLayer&, std::span<const int> places);
   void make_wanted(PagedLayer&, std::span<const int> places);
   void point_bank(PagedLayer&, int place);

@@ -1,6 +1,7 @@
 #include "csrc/paging/shelf.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "platform/platform.h"
@@ -15,7 +16,7 @@ void Shelf::add(std::span<std::byte> memory) {
 
 Shelf::Holders::iterator Shelf::victim(Eviction eviction) {
   const auto rank = [](const PagedExpert* expert) {
-    return std::pair(expert->expected, expert->ready() ? expert->worth : -2.0f);
+    return std::tuple(expert->expected, expert->ready(), !expert->in_vram, expert->worth);
   };
   auto worst = holders_.end();
   for (auto at = holders_.begin(); at != holders_.end(); ++at) {

@@ -11,6 +11,7 @@ struct PagedExpert {
   std::byte* slot = nullptr;
   int unstarted = 0, unfinished = 0;  // of its pieces
   float fast = 0, slow = 0, worth = 0;
+  bool in_vram = false;
   bool expected = false;
   bool fresh = false;  // It was read for a use that is still to come, so it must not go.
   bool held = false;

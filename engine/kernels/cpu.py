@@ -159,7 +159,7 @@ class CpuOps:
             self.route(logits, gating, out)
 
         if paged := self.paged(bank):
-            paged.route = route
+            paged.set_router(route, stored.shape[0] // gating.groups * gating.kept_groups)
         return route
 
     def kv_pages(self, pages: int, heads: Heads | LatentHeads | Pooling) -> np.ndarray:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
@@ -23,8 +24,19 @@ from engine.weights import StoredTensor
 # The least that a layer gets in RAM.
 LEAST_SLOTS = 4
 READERS = 12
-# A small step guesses at the experts of this many following layers, and a large one at the next's.
-_LAYERS_AHEAD = 2
+# Running routers again pays only where misses are common. Below the first share in RAM, a small
+# step guesses at the next layer's experts. Below the second, also at those of the one after, and
+# near misses count.
+_SHORT, _SCARCE = 0.85, 0.6
+# The best near miss is worth this much of a use. On real routing, more does harm.
+NEAR_MISS = 0.2
+
+Route: TypeAlias = Callable[[np.ndarray, Routing], None]
+
+
+def ranked_experts(top_k: int, choosable: int) -> int:
+    """A token's choices and its near misses."""
+    return max(top_k, min(4 * top_k, choosable // 2))
 
 
 @dataclass(eq=False)
@@ -34,27 +46,39 @@ class PagedLayer:
     pages: native.PagedLayer
     ids: Sequence[int]
     top_k: int
-    route: Callable[[np.ndarray, Routing], None] | None = None
+    share: float
+    route: Route | None = None
+    ranked: int = 0
     following: "PagedLayer | None" = None
+
+    def set_router(self, route: Route, choosable: int) -> None:
+        """A token can choose from that many experts."""
+        self.route, self.ranked = route, ranked_experts(self.top_k, choosable)
 
     def announce(self, program: native.Program, x: np.ndarray, experts: np.ndarray) -> None:
         """Add the ops that want a routing's experts, and run the next routers early on `x`."""
         if experts.shape[1] != self.top_k:  # a GPU's leavings in a large step, which it announced
             return
         self.pages.note_routing(program, experts)
-        for layer in self._ahead(len(x)):
-            assert layer.route
-            shape = len(x), layer.top_k
-            forecast = Routing(np.empty(shape, np.int32), np.empty(shape, np.float32))
-            layer.route(x, forecast)
-            layer.pages.note_forecast(program, forecast.experts, ranked=len(x) <= SMALL_STEP)
+        for distance, layer in enumerate(self._ahead(len(x))):
+            # From further off, the last choices are too often wrong.
+            forecast = layer._best(x, layer.top_k - distance * layer.top_k // 4)
+            layer.pages.note_forecast(program, forecast, ranked=len(x) <= SMALL_STEP)
+        if self.share < _SCARCE and self.ranked > self.top_k:
+            self.pages.note_near_misses(program, self._best(x, self.ranked), self.top_k)
+
+    def _best(self, x: np.ndarray, count: int) -> np.ndarray:
+        assert self.route
+        experts = np.empty((len(x), count), np.int32)
+        self.route(x, Routing(experts, np.empty(experts.shape, np.float32)))
+        return experts
 
     def _ahead(self, tokens: int) -> Iterator["PagedLayer"]:
         """The layers whose routing is worth foreseeing from this one's input."""
-        layer = self.following
-        for _ in range(_LAYERS_AHEAD if tokens <= SMALL_STEP else 1):
+        layer, small = self.following, tokens <= SMALL_STEP
+        for _ in range((self.share < _SHORT) + (self.share < _SCARCE) if small else 1):
             # A prompt's last layer runs on few rows or none.
-            if not (layer and layer.route and (layer.following or tokens <= SMALL_STEP)):
+            if not (layer and layer.route and (small or layer.following)):
                 return
             yield layer
             layer = layer.following
@@ -86,10 +110,12 @@ class Pager:
     def __init__(
         self, share: float, large_pages: bool, place: Callable[[Sequence[np.ndarray]], None]
     ) -> None:
-        self.cache = native.Pager(policy.FAST_FADE, policy.SLOW_FADE, policy.FAST_SHARE)
+        self.cache = native.Pager(policy.FAST_FADE, policy.SLOW_FADE, policy.FAST_SHARE, NEAR_MISS)
         self.layers: dict[native.ExpertBank, PagedLayer] = {}
         self._share, self._large_pages, self._place = share, large_pages, place
+        self.capacity = 0  # bytes
         self._owed = 0.0  # slots that rounding has withheld
+        self._latest: dict[int, PagedLayer] = {}
         self._stand_ins: dict[int, np.ndarray] = {}
         self._readers = _Readers(self.cache)
         weakref.finalize(self, self._readers.stop)
@@ -119,9 +145,14 @@ class Pager:
         ]
         memory = self._slots([each[0].nbytes for each in projections], len(ids) - kept)
         self._readers.layers.append((projections, ids))
-        layer = PagedLayer(self.cache.add_layer(bank, kept, sources, memory), ids, top_k)
-        if self.layers:
-            next(reversed(self.layers.values())).following = layer
+        self.capacity += len(memory)
+        pages = self.cache.add_layer(bank, kept, sources, memory)
+        layer = PagedLayer(pages, ids, top_k, self._share)
+        # A draft model's layers follow the main one's, with inputs of another width.
+        width = weights.gate[0].shape[1]
+        if earlier := self._latest.get(width):
+            earlier.following = layer
+        self._latest[width] = layer
         self.layers[bank] = layer
 
     def _slots(self, sizes: list[int], experts: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from engine.placement.gpu_share import LONG_STEPS
 from engine.placement.layout import Layout
 from engine.placement.machine import Machine
 from engine.placement.pinning import MARGIN_BYTES, pin_at_most
-from engine.placement.request import Request
+from engine.placement.request import MIN_STEP_TOKENS, Request
 from engine.placement.sizes import GIB, MIB
 from engine.weights import Recoded
 
@@ -19,7 +19,7 @@ LEAST_CACHED = 0.8
 
 def spare_bytes(available: int) -> int:
     """What the cache leaves to the system, since it could otherwise be swapped out."""
-    return min(max(available // 16, 384 * MIB), 4 * GIB)
+    return min(max(available // 24, 320 * MIB), 4 * GIB)
 
 
 def is_requantised(decoder: Decoder) -> bool:
@@ -49,7 +49,18 @@ def page_experts(layout: Layout, request: Request, machine: Machine) -> Layout |
         least = max(room * (1 - STEP_SHARE), least_cache(layout))
         layout = next((each for each in longer if _room(each, machine) >= least), layout)
     cache = _room(layout, machine) - layout.pinned_bytes
-    return layout.with_all(paged_share=min(1.0, cache / max(1, layout.paged_bytes)))
+    share = min(1.0, cache / max(1, layout.paged_bytes))
+    # Windows may back memory as it is allocated, and a card's KV and steps take no RAM to speak of.
+    loans = {} if machine.windows or layout.cards else _loans(layout, 1 - share)
+    return layout.with_all(paged_share=share, **loans)
+
+
+def _loans(layout: Layout, most: float) -> dict[str, float]:
+    ram, total = layout.ram, layout.paged_bytes
+    kv = ram.kv - layout.with_all(context=1, kv_tokens=0).ram.kv
+    steps = max(0, ram.workspace - layout.with_all(step_tokens=MIN_STEP_TOKENS).ram.workspace)
+    kv_loan = min(most, kv / total)
+    return {"kv_loan": kv_loan, "step_loan": min(most - kv_loan, steps / total)}
 
 
 def least_cache(layout: Layout) -> int:

@@ -54,6 +54,9 @@ class Plan:
     copy_to_large_pages: bool = False
     # If the experts exceed RAM: its share of those that are not pinned or fixed in VRAM.
     paged_share: float | None = None
+    # Further shares, in the RAM of KV pages and of long steps until those are first used.
+    kv_loan: float = 0.0
+    step_loan: float = 0.0
     # Tokens of KV, shared by all sequences, if that is more than the context.
     kv_tokens: int = 0
     draft_tokens: int = 0  # the most guesses that a step checks for one reply
@@ -61,6 +64,11 @@ class Plan:
     @property
     def all_tokens(self) -> int:
         return max(self.context, self.kv_tokens)
+
+    @property
+    def most_paged_share(self) -> float | None:
+        share = self.paged_share
+        return None if share is None else share + self.kv_loan + self.step_loan
 
     @property
     def kv_pages(self) -> int:

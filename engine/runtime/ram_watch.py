@@ -1,4 +1,4 @@
-"""Keeps the cache of paged experts within the RAM that other programs leave."""
+"""Keeps the cache of paged experts within the RAM that other programs, KV and steps leave."""
 
 import threading
 import time
@@ -6,6 +6,7 @@ import weakref
 
 from engine.kernels.paging import Pager
 from engine.placement.paging import spare_bytes
+from engine.placement.plan import Plan
 from engine.placement.probe import probe_memory
 
 _LOOK_SECONDS = 0.25
@@ -14,27 +15,45 @@ _IDLE_LOOKS = 4
 
 
 class RamWatch:
-    def __init__(self, ranks: int) -> None:
-        self._ranks = ranks
+    """It looks from a thread of its own, once started and for as long as it lives."""
+
+    def __init__(self, pager: Pager, plan: Plan, ranks: int) -> None:
+        self._pager, self._plan, self._ranks = pager, plan, ranks
         # Half of what the plan left, so that the cache yields only to something unplanned.
         self._reserve = spare_bytes(probe_memory().available) // 2
+        self._pages = self._tokens = 0  # the most so far, since memory once touched stays
         self._uses = self._idle = 0
+        self._lock = threading.Lock()
 
-    def look(self, pager: Pager, available: int) -> None:
-        cache = pager.cache
-        # Every rank sees the same shortage.
-        cache.limit(max(0, cache.bytes_in_use + (available - self._reserve) // self._ranks))
-        before, self._uses = self._uses, cache.counts().uses
+    def start(self) -> None:
+        threading.Thread(target=_keep_looking, args=(weakref.ref(self),), daemon=True).start()
+
+    def make_room(self, pages: int = 0, tokens: int = 0) -> None:
+        """Before that many KV pages are touched, or a step of that size runs."""
+        if pages > self._pages or tokens > self._tokens:
+            self._pages, self._tokens = max(pages, self._pages), max(tokens, self._tokens)
+            self._limit(probe_memory().available)
+
+    def look(self, available: int) -> None:
+        self._limit(available)
+        before, self._uses = self._uses, self._pager.cache.counts().uses
         self._idle = self._idle + 1 if self._uses == before else 0
         if self._idle % _IDLE_LOOKS == _IDLE_LOOKS - 1:
-            cache.fill()
+            self._pager.cache.fill()
 
-    def follow(self, pager: Pager) -> None:
-        """Look on a thread of its own, for as long as the pager lives."""
-        threading.Thread(target=self._keep_looking, args=(weakref.ref(pager),), daemon=True).start()
+    def _limit(self, available: int) -> None:
+        plan, pager = self._plan, self._pager
+        with self._lock:
+            recalled = plan.kv_loan * self._pages / plan.kv_pages
+            recalled += plan.step_loan * self._tokens / plan.step_tokens
+            planned = int(pager.capacity * (1 - recalled / (plan.most_paged_share or 1)))
+            # Every rank sees the same shortage.
+            free = pager.cache.bytes_in_use + (available - self._reserve) // self._ranks
+            pager.cache.limit(max(0, min(planned, free)))
 
-    def _keep_looking(self, reference: weakref.ref[Pager]) -> None:
-        while pager := reference():
-            self.look(pager, probe_memory().available)
-            del pager
-            time.sleep(_LOOK_SECONDS)
+
+def _keep_looking(reference: weakref.ref[RamWatch]) -> None:
+    while watch := reference():
+        watch.look(probe_memory().available)
+        del watch
+        time.sleep(_LOOK_SECONDS)

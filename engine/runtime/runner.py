@@ -57,11 +57,10 @@ class ModelRunner:
             plan.step_tokens,
             pools=plan.threads.pools,
             copy_to_large_pages=plan.copy_to_large_pages,
-            paged_share=plan.paged_share,
+            paged_share=plan.most_paged_share,
             exchange=exchange,
         )
-        if cpu.pager:
-            RamWatch(team.ranks).follow(cpu.pager)
+        self._ram_watch = RamWatch(cpu.pager, plan, team.ranks) if cpu.pager else None
         gpu = self._gpu_ops(cpu, exchange) if plan.gpu else None
         ops: Ops = gpu or cpu
         self.replies: WholeStage | None = None
@@ -99,6 +98,8 @@ class ModelRunner:
         self.state_bytes = len(self._relay.state) if self._relay else own_bytes
         self.kv_extent = plan.kv_pages
         self.lends_pages = any(each.gpu and each.gpu.borrows_slots for each in team.plans)
+        if self._ram_watch:
+            self._ram_watch.start()
         if plan.gpu and rank == 0:
             self._warm_up(decoder.hidden_size)
 
@@ -188,6 +189,8 @@ class ModelRunner:
     def _claim_kv(self) -> None:
         """Every rank comes here before it touches a page: only `kv_extent` of them are in use."""
         self._main.ops.claim_kv(self.kv_extent)
+        if self._ram_watch:
+            self._ram_watch.make_room(pages=self.kv_extent)
 
     def _lead_move(self, move: PageMove, contents: np.ndarray) -> np.ndarray:
         relay = self._relay
@@ -217,6 +220,8 @@ class ModelRunner:
     def _run(self, spans: Sequence[Span], shape: StepShape) -> None:
         main, relay, tokens = self._main, self._relay, shape.tokens
         self._deep.rows = shape.images
+        if self._ram_watch:
+            self._ram_watch.make_room(tokens=tokens)
         if self._leading:
             self._leading.inputs.describe(spans, shape)
             self._leading.run(shape)

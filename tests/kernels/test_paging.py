@@ -121,7 +121,7 @@ def test_experts_in_vram_go_first_however_hot(layers):
 
 
 def test_the_next_layers_experts_are_read_before_it_routes(layers, tmp_path):
-    paged = Layers([layers[0]] * 2, 1.0)
+    paged = Layers([layers[0]] * 2, 0.8)
     router, weights = reference.random_tensor(
         tmp_path, FORMATS["F32"], (EXPERTS, paged.width), np.random.default_rng(0)
     )

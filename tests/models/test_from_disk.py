@@ -12,6 +12,7 @@ from engine.kernels.ops import ExpertShare
 from engine.kernels.paging import LEAST_SLOTS
 from engine.layers.deferral import defer_experts
 from engine.models import build_decoder
+from engine.native import native
 from engine.placement import paging
 from engine.placement.sizes import GIB
 from engine.placement.team import Team
@@ -67,18 +68,22 @@ def test_an_engine_with_little_ram_pages_by_itself_and_reports_a_changed_file(
             reply(engine, 100)
 
 
-def test_the_cache_yields_to_other_programs_and_fills_while_idle(tmp_path):
-    experts = load(tmp_path, "qwen3_moe", num_experts=24).blocks[0].experts
-    cpu, watch = CpuOps(1, paged_share=1.0), RamWatch(ranks=1)
-    cpu.expert_bank(experts, 2, ExpertShare(range(24)))
-    cache = cpu.pager.cache
+def test_the_cache_fills_while_idle_and_yields_to_kv_steps_and_other_programs(tmp_path):
+    experts = load(tmp_path, "qwen3_moe", num_experts=48).blocks[0].experts
+    plan = replace(PLAN, paged_share=0.5, kv_loan=0.25, step_loan=0.25)
+    cpu = CpuOps(1, paged_share=plan.most_paged_share)
+    cpu.expert_bank(experts, 2, ExpertShare(range(48)))
+    pager, watch = cpu.pager, RamWatch(cpu.pager, plan, ranks=1)
+    slot = sum(native.UnbufferedFile.room_for(experts.bytes_each // 3) for _ in range(3))
+    slots, deadline = pager.capacity // slot, time.monotonic() + 60
+    while pager.cache.counts().bytes < slots * experts.bytes_each:
+        assert time.monotonic() < deadline
+        watch.look(64 * GIB)
 
-    def settle(available, done):
-        deadline = time.monotonic() + 60
-        while not done():
-            assert time.monotonic() < deadline
-            watch.look(cpu.pager, available)
+    def slots_after(change):
+        change()
+        return pytest.approx(pager.cache.bytes_in_use / slot, abs=1)
 
-    settle(64 * GIB, lambda: cache.counts().bytes >= 2 * LEAST_SLOTS * experts.bytes_each)
-    filled = cache.bytes_in_use
-    settle(0, lambda: cache.bytes_in_use <= filled / 2)
+    assert slots_after(lambda: watch.make_room(pages=plan.kv_pages)) == 0.75 * slots
+    assert slots_after(lambda: watch.make_room(tokens=plan.step_tokens)) == 0.5 * slots
+    assert slots_after(lambda: watch.look(0)) == LEAST_SLOTS

@@ -23,7 +23,7 @@ REARRANGED = converted(MOE, lambda each: ScaledFloats(each, each, 128, 128))
 def test_the_cache_takes_the_ram_that_is_left_and_the_table_says_so(decoder, devices):
     described = machine(card(8, "a"), card(8, "b"), ram=32)
     placement = place(decoder, replace(ASKED, devices=devices), described)
-    assert 29.9 * GIB < placement.ram.total <= 30 * GIB
+    assert 30.6 * GIB < placement.ram.total < 30.7 * GIB
     assert all(0.3 < plan.paged_share < 0.45 for plan in placement.team.plans)
     in_vram = sum(each.experts for each in placement.vram)
     assert bytes_on_disk(placement.layout) == EXPERTS - placement.ram.experts - in_vram
@@ -51,6 +51,15 @@ def test_steps_are_longer_unless_the_user_has_set_them():
     assert place(MOE, replace(ASKED, step_tokens=100), machine(ram=32)).plan.step_tokens == 100
 
 
+def test_the_cache_borrows_what_kv_and_long_steps_may_never_touch():
+    placement = place(MOE, Request(context=65536), machine(ram=32))
+    plan, ram = placement.plan, placement.ram
+    assert 0.99 * ram.kv < plan.kv_loan * EXPERTS < ram.kv
+    assert 0.5 * ram.workspace < plan.step_loan * EXPERTS < ram.workspace
+    on_windows = place(MOE, Request(context=65536), machine(ram=32, commit=64)).plan
+    assert on_windows.most_paged_share == on_windows.paged_share
+
+
 def test_experts_are_pinned_only_if_few_are_left_on_disk():
     few, many = (place(MOE, ASKED, machine(card(8), ram=ram)) for ram in (61, 40))
     assert few.plan.paged_share and few.plan.gpu.pinned_bytes > 16 * GIB
@@ -59,7 +68,7 @@ def test_experts_are_pinned_only_if_few_are_left_on_disk():
 
 def test_the_cache_stays_within_the_commit_limit():
     placement = place(MOE, ASKED, machine(card(8), ram=48, commit=40))
-    assert placement.ram.total + placement.layout.vram_budget < 38 * GIB
+    assert placement.ram.total + placement.layout.vram_budget <= 38 * GIB
 
 
 def test_with_no_room_for_a_cache_only_mapped_experts_can_run():
