@@ -9,6 +9,7 @@ from engine.layers.feed_forward import MixtureOfExperts
 from engine.measurement.speeds import Figures
 from engine.placement.footprint import loaded_bytes
 from engine.placement.layout import Layout
+from engine.placement.windows import widest_window
 
 _MEANINGS = {
     "all": "",
@@ -105,7 +106,8 @@ def _with_a_cache(total: float, each: ExpertCounts, speeds: Figures) -> Profile:
 def _bytes_read(blocks: Sequence[Block], context: int) -> float:
     size = 0
     for block in blocks:
-        size += loaded_bytes(block.dense_tensors()) + context * block.attention.kv_bytes_per_token
+        seen = min(context, widest_window([block]) or context)
+        size += loaded_bytes(block.dense_tensors()) + seen * block.attention.kv_bytes_per_token
         if isinstance(layer := block.feed_forward, MixtureOfExperts):
             size += layer.top_k * layer.experts.bytes_each
     return size

@@ -23,15 +23,18 @@ from engine.placement.sizes import GIB, show_size
 from engine.placement.splits import cut_options, share_options
 from engine.placement.team import Team
 from engine.placement.threads import divide_threads, plan_threads
+from engine.placement.windows import sequence_pages, window_page_bytes, window_pages
 
 # Automatic contexts: the first whose KV leaves the weights their room, else the last.
 USUAL_CONTEXTS = (32768, 16384, 8192, 4096)
 # These are tried only where the alternative is not to run at all.
 LAST_RESORT_CONTEXTS = (2048, 1024, 512)
-# For the recurrent state of running sequences, unless the user says how many may run.
+# For running sequences' recurrent state or windows, unless the user says how many may run.
 STATE_BYTES = 640 << 20
 # Where not all experts fit, an automatic context may take this share of their room.
 KV_SHARE = 1 / 4
+# Sliding layers' KV is parked in RAM only if the card then needs at most this share of it.
+PARKING_SHARE = 3 / 4
 STEP_TOKENS = 512
 # A copy in large pages cannot be paged out, so it must leave the larger of these free.
 SPARE_SHARE, SPARE_BYTES = 1 / 4, 2 * GIB
@@ -103,7 +106,7 @@ class Fitting:
         longest = min(context, request.context or self.decoder.max_context)
         threads = plan_threads(self.machine.cpu, request.threads, request.thread_pools)
         plan = Plan(longest, threads, kv_tokens=context if context > longest else 0)
-        running = request.max_running or _default_running(self.decoder, plan)
+        running = request.max_running or _default_running(2 * self.decoder.state_bytes, plan)
         return replace(
             plan,
             step_tokens=min(
@@ -128,7 +131,25 @@ class Fitting:
 
     def _on_cards(self, context: int) -> list[Layout]:
         """With every block and no expert on the cards, whether or not they fit."""
-        decoder, plan, cards = self.decoder, self._plan(context), self.cards
+        plan = self._plan(context)
+        layouts = self._divided(plan)
+        if not window_page_bytes(self.decoder.blocks):
+            return layouts
+        # Where all fits, there is nothing to make room for.
+        if sum(map(layouts[0].room, layouts[0].ranks)) >= all_expert_bytes(self.decoder.blocks):
+            return layouts
+        parking = self._parking(plan)
+        gains = window_pages(self.decoder.blocks, parking) <= PARKING_SHARE * plan.kv_pages
+        return self._divided(parking) if gains else layouts
+
+    def _parking(self, plan: Plan) -> Plan:
+        blocks = self.decoder.blocks
+        each = sequence_pages(blocks) * window_page_bytes(blocks)
+        running = self.request.max_running or _default_running(each, plan)
+        return replace(plan, parks_windows=True, step_sequences=running)
+
+    def _divided(self, plan: Plan) -> list[Layout]:
+        decoder, cards = self.decoder, self.cards
         if self.ranks == 1:
             teams = [Team((plan,))]
         elif self.split == LAYER:
@@ -177,6 +198,8 @@ class Fitting:
             return True
         # There is room in all, but it may be on the wrong card.
         layout = self._arrange(context)
+        if layout.ram.kv and self._kv_crowds(layout.ram, self.machine.memory.available):
+            return True
         return not layout.cards or any(map(layout.on_cpu, layout.ranks))
 
     def _kv_crowds(self, used: Footprint, limit: int) -> bool:
@@ -254,7 +277,7 @@ class Fitting:
         return None
 
 
-def _default_running(decoder: Decoder, plan: Plan) -> int:
-    """Recurrent state takes its memory whether or not a sequence uses it."""
-    fitting = STATE_BYTES // (2 * decoder.state_bytes or 1)
+def _default_running(bytes_each: int, plan: Plan) -> int:
+    """Recurrent state and windows take their memory whether or not a sequence uses it."""
+    fitting = STATE_BYTES // (bytes_each or 1)
     return min(max(fitting, 2), plan.step_sequences)

@@ -10,6 +10,7 @@ from engine.placement.machine import Card
 from engine.placement.plan import Plan
 from engine.placement.sizes import GIB, MIB
 from engine.placement.team import Team
+from engine.placement.windows import parked_bytes, spared_vram
 from engine.placement.working_memory import working_memory
 from engine.weights import StoredTensor
 
@@ -71,7 +72,7 @@ def vram_footprint(part: Decoder, plan: Plan, card: Card, summing: int) -> Footp
     pinnable = all_expert_bytes(blocks) // summing if plan.gpu.caches else 0
     return Footprint(
         dense=loaded_bytes(_tensors(blocks)) + loaded_bytes(part.head.dense_tensors()),
-        kv=kv_bytes(blocks, plan),
+        kv=kv_bytes(blocks, plan) - spared_vram(blocks, plan),
         experts=_expert_bytes(part.blocks, plan.gpu.resident_experts),
         workspace=sum(working_memory(part, blocks, plan, summing, plan.gpu.caches)),
         overhead=cuda_context_bytes(card, len(blocks)) + pinnable // PINNED_PER_TABLE_BYTE,
@@ -81,9 +82,10 @@ def vram_footprint(part: Decoder, plan: Plan, card: Card, summing: int) -> Footp
 def worker_footprint(part: Decoder, on_cpu: Sequence[Block], plan: Plan) -> Footprint:
     """A rank's RAM, less the experts. A token reads its one row of the embedding from the file."""
     tensors = [*_tensors(on_cpu), *(() if plan.gpu else part.head.dense_tensors())]
+    on_card = part.blocks[plan.gpu.first_block :] if plan.gpu else ()
     return Footprint(
         dense=loaded_bytes(tensors),
-        kv=kv_bytes(on_cpu, plan),
+        kv=kv_bytes(on_cpu, plan) + parked_bytes(on_card, plan),
         workspace=_worker_memory(part, on_cpu, plan),
         overhead=GPU_WORKER_BYTES if plan.gpu else CPU_WORKER_BYTES,
         private=sum(each.nbytes for each in tensors if not each.in_place),

@@ -15,6 +15,8 @@ from engine.placement.sizes import MIB
 LONG_STEPS = (8192, 4096, 2048, 1024)
 # The most pinned RAM for the hidden states of a step, which ranks also exchange.
 EXCHANGE_BYTES = 768 * MIB
+# Sliding layers need KV for all of a step. A cache does not get that back, so it has a limit.
+WINDOW_SHARE = 1 / 8
 # The driver's unit. The workspace's size allows for rounding down to it.
 VRAM_PAGE = 2 * MIB
 
@@ -69,6 +71,9 @@ def _lengthen_steps(layout: Layout, request: Request, pin_limit: int | None) -> 
     """A cache has their working memory between prompts, so it loses nothing to them."""
 
     def fits(longer: Layout) -> bool:
+        growth = sum(longer.vram(rank).kv - layout.vram(rank).kv for rank in layout.ranks)
+        if growth > WINDOW_SHARE * layout.vram_budget and not request.step_tokens:
+            return False
         return min(map(longer.room, layout.ranks)) >= 0 and all(
             layout.gpu(group[0]).caches or _holds_all_experts(longer, group, request.gpu_experts)
             for group in layout.groups

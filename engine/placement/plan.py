@@ -60,6 +60,8 @@ class Plan:
     # Tokens of KV, shared by all sequences, if that is more than the context.
     kv_tokens: int = 0
     draft_tokens: int = 0  # the most guesses that a step checks for one reply
+    # Whether the KV of a card's sliding layers waits in RAM while it lies outside the windows.
+    parks_windows: bool = False
 
     @property
     def all_tokens(self) -> int:

@@ -13,6 +13,7 @@ from engine.placement.layout import Layout
 from engine.placement.plan import Plan
 from engine.placement.proportions import divide_within
 from engine.placement.team import Team
+from engine.placement.windows import spared_vram
 
 
 def share_options(decoder: Decoder, plan: Plan, cards: Cards) -> list[tuple[float, ...]]:
@@ -55,7 +56,10 @@ def _fractions(parts: Sequence[float]) -> list[float]:
 def _dense_sizes(decoder: Decoder, plan: Plan) -> list[int]:
     """The VRAM that each block takes without its experts."""
     return [
-        loaded_bytes(block.dense_tensors()) + kv_bytes([block], plan) + GRAPH_BYTES
+        loaded_bytes(block.dense_tensors())
+        + kv_bytes([block], plan)
+        - spared_vram([block], plan)
+        + GRAPH_BYTES
         for block in decoder.blocks
     ]
 

@@ -7,6 +7,7 @@ from engine.placement.footprint import all_expert_bytes, kv_bytes, loaded_bytes
 from engine.placement.probe import probe_machine
 from engine.placement.sizes import GIB
 from engine.placement.team import Team
+from engine.placement.windows import parked_bytes
 from engine.runtime.cache_limits import CacheLimits
 from engine.runtime.disk_cache import DiskCache, open_folder
 from engine.runtime.fingerprint import fingerprint, joined
@@ -50,6 +51,7 @@ def _default_ram(decoder: Decoder, team: Team) -> int:
     dense += (tensor for block in blocks for tensor in block.dense_tensors())
     needed = loaded_bytes(dense) + all_expert_bytes(blocks)
     needed += kv_bytes(blocks[: plan.gpu.first_block] if plan.gpu else blocks, plan)
+    needed += parked_bytes(blocks[plan.gpu.first_block :] if plan.gpu else (), plan)
     available = min(memory.available, memory.commit_available or memory.available)
     least = min(GIB, available / 16)
     return int(min(max(least, (available - needed) * RAM_SHARE), MOST_RAM_GIB * GIB))

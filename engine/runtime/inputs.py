@@ -14,6 +14,7 @@ from engine.runtime.lookups import Lookups
 from engine.runtime.rotations import Rotations
 from engine.runtime.state_passes import StatePasses
 from engine.runtime.step import Span
+from engine.runtime.window_pages import WindowPages
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class StepInputs:
         self._uploaded_tables = ops.allocate((size,), "int32")
         self._index, self._sequence, self._output_rows, self._page_table = self._split(self._tables)
         self._passes = StatePasses(ops, plan) if decoder.state_bytes else None
+        self.windows: WindowPages | None = None
         self._selected_groups = decoder.selected_groups
 
     def describe(self, spans: Sequence[Span], shape: StepShape) -> None:
@@ -85,6 +87,8 @@ class StepInputs:
         self.lookups.describe(spans)
         if self._passes:
             self._passes.describe(spans, shape.rows)
+        if self.windows:
+            self.windows.place(spans)
 
     def advance(self, sequences: int) -> None:
         """After a step with one token of each, describe the step for their next ones."""

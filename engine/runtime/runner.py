@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import NoReturn
 
 import numpy as np
@@ -14,6 +15,7 @@ from engine.layers.decoder import Decoder
 from engine.layers.deferral import self_contained
 from engine.placement.plan import Plan
 from engine.placement.team import Team
+from engine.placement.windows import widest_window, window_pages
 from engine.runtime.image_inputs import DeepFeatures, image_features
 from engine.runtime.inputs import StepInputs, StepShape
 from engine.runtime.ram_watch import RamWatch
@@ -25,6 +27,7 @@ from engine.runtime.speculation.prediction_head import HeadStage, PredictionHead
 from engine.runtime.stages import FinalStage, MiddleStage, Stage
 from engine.runtime.step import Span, token_ids
 from engine.runtime.whole_stage import WholeStage
+from engine.runtime.window_pages import WindowPages
 from engine.vision.encoder import Encoder
 
 
@@ -92,7 +95,7 @@ class ModelRunner:
         elif decoder.draft and rank == 0:
             self.drafter = draft = DraftModel(ops, cpu, decoder, plan, self._claim_kv)
             self._stages.append(draft.stage)
-        own_bytes = sum(len(stage.kv.staged) for stage in self._stages)
+        own_bytes = sum(len(rows.staged) for stage in self._stages for rows in stage.kv)
         self.page_bytes = len(self._relay.page) if self._relay else own_bytes
         own_bytes = sum(len(stage.states.staged) for stage in self._stages)
         self.state_bytes = len(self._relay.state) if self._relay else own_bytes
@@ -188,6 +191,8 @@ class ModelRunner:
 
     def _claim_kv(self) -> None:
         """Every rank comes here before it touches a page: only `kv_extent` of them are in use."""
+        if windows := self._main.inputs.windows:
+            windows.claim(self.kv_extent)
         self._main.ops.claim_kv(self.kv_extent)
         if self._ram_watch:
             self._ram_watch.make_room(pages=self.kv_extent)
@@ -207,8 +212,8 @@ class ModelRunner:
         if self._relay:
             self._relay.announce(HANDED_ON)
         start = 0
-        for stage in self._stages:
-            rows = stage.states if move.of_state else stage.kv
+        kept = ([stage.states] if move.of_state else stage.kv for stage in self._stages)
+        for rows in chain.from_iterable(kept):
             part = contents[start : start + len(rows.staged)]
             if not move.outward:
                 rows.staged[:] = part
@@ -269,6 +274,9 @@ class ModelRunner:
         plan, team, rank = self._plan, self._team, self._rank
         first = plan.gpu.first_block if plan.gpu else 0
         blocks = self_contained(part.blocks[:first]) + self_contained(part.blocks[first:])
+        if (rows := window_pages(blocks[first:], plan)) < plan.kv_pages:
+            window = widest_window(blocks[first:])
+            self._main.inputs.windows = WindowPages(self._main.ops, window, rows, plan)
         shares = team.expert_shares(rank, part)
         keeps_residual = rank == 0 or not team.shares
         levels = part.vision.levels if part.vision and keeps_residual else 0

@@ -13,6 +13,7 @@ from engine.layers.base import Allotment, AppliedNorm, Apply, Link, Source
 from engine.layers.decoder import Block, Decoder
 from engine.layers.indexer import Indexer
 from engine.placement.plan import Plan
+from engine.placement.windows import widest_window
 from engine.runtime.inputs import StepInputs, StepShape
 from engine.runtime.kept_rows import KeptRows
 
@@ -27,7 +28,8 @@ class Stage(ABC):
         self.ops = ops
         self.inputs = inputs
         self.layers: list[Apply] = []
-        self.kv, self.states = KeptRows(ops), KeptRows(ops)
+        # The KV of the layers that see all tokens, and if there are any, of those that slide.
+        self.kv, self.states = [KeptRows(ops)], KeptRows(ops)
         self._sharded = sharded
         self._selects = False  # whether a block so far fills Batch.selected
         self._connected = False  # then ranks add up a layer's result, and not the residual
@@ -63,10 +65,16 @@ class Stage(ABC):
                 "A device has a block that attends to what an earlier one selects, but not that "
                 "block. Use fewer devices, or divide the model among them in another way."
             )
+        slides = widest_window([block]) > 0
+        if slides and len(self.kv) == 1:
+            self.kv.append(self.inputs.windows or KeptRows(self.ops))
+        if windows := self.inputs.windows if slides else None:
+            allotment = replace(allotment, kv_pages=windows.rows)
         attend, kv, states, parts = block.attention.load(self.ops, allotment)
         for pages, slots in ((kv, states), *parts):
-            self.kv.add(pages)
+            self.kv[slides].add(pages)
             self.states.add(slots)
+        attend = windows.serve(attend) if windows else attend
         return attend, block.feed_forward.load(self.ops, allotment)
 
     def run(self, shape: StepShape) -> None:
