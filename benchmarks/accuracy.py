@@ -14,7 +14,7 @@ from engine.layers.deferral import defer_experts
 from engine.models import build_decoder
 from engine.placement.plan import Plan, ThreadPlan
 from engine.runtime.runner import ModelRunner
-from engine.runtime.step import Span, StateSlots
+from engine.runtime.step import Span, StateSlots, tokens_before
 
 # A passage is this many tokens of prefill, then as many decoded one at a time.
 HALF = 256
@@ -37,7 +37,14 @@ def windlass(path: str, threads: int, deferred: int = 0) -> Logits:
     def logits(ids: list[int]) -> np.ndarray:
         spans = [Span(ids[:HALF], 0, pages, HALF)]
         spans += [
-            Span([ids[i]], i, pages, 1, StateSlots.in_turn(i - HALF + 1))
+            Span(
+                [ids[i]],
+                i,
+                pages,
+                1,
+                StateSlots.in_turn(i - HALF + 1),
+                before=tokens_before(ids, i),
+            )
             for i in range(HALF, len(ids))
         ]
         return np.vstack([runner.step([span]).copy() for span in spans])

@@ -5,6 +5,7 @@
 
 llama.cpp runs on the CPU. Most of such a model's logits come from the embedding, so a control
 shows how large a fault in attention would look: it is Windlass on the CPU, ignoring positions.
+For a model with no rotary positions, it forgets all before each step.
 """
 
 import argparse
@@ -31,13 +32,20 @@ SPANS = [range(start, stop) for start, stop in pairwise(EDGES)]
 SHARE_OF_CONTROL = 0.8
 
 
-def windlass(decoder: Decoder, threads: int, gpu_experts: int | None) -> np.ndarray:
+def windlass(
+    decoder: Decoder, threads: int, gpu_experts: int | None, forgets: bool = False
+) -> np.ndarray:
     gpu = None
     if gpu_experts is not None:
         gpu = GpuPlan(0, 0, tuple(gpu_experts if block.experts else 0 for block in decoder.blocks))
     plan = Plan(EDGES[-1], ThreadPlan(threads), gpu, step_tokens=max(STEPS))
     runner, pages = ModelRunner(decoder, plan), range(plan.kv_pages)
-    spans = (Span(ids, ids.start, pages, 1, StateSlots.in_turn(i)) for i, ids in enumerate(SPANS))
+    spans = (
+        Span(ids, ids.start, pages, 1, StateSlots.in_turn(i), before=range(ids.start))
+        for i, ids in enumerate(SPANS)
+    )
+    if forgets:
+        spans = (Span(ids, 0, pages, 1) for ids in SPANS)
     return np.vstack([runner.step([span]).copy() for span in spans])
 
 
@@ -69,9 +77,8 @@ def main() -> None:
     theirs = llama_cpp(args.gguf, args.threads)
     difference = report("Windlass", ours, theirs)
     still = replace(decoder.rotary, frequencies=(0.0,) * len(decoder.rotary.frequencies))
-    control = report(
-        "Control", windlass(replace(decoder, rotary=still), args.threads, None), theirs
-    )
+    faulty = windlass(replace(decoder, rotary=still), args.threads, None, not still.frequencies)
+    control = report("Control", faulty, theirs)
     if ours.argmax(axis=1).tolist() != EDGES[1:]:
         raise SystemExit("Windlass left the walk.")
     if not difference < SHARE_OF_CONTROL * control:

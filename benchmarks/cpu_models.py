@@ -10,6 +10,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from engine.checkpoint import open_checkpoint
 from engine.models import build_decoder
 from engine.placement.plan import Plan, ThreadPlan
 from engine.runtime.runner import ModelRunner
-from engine.runtime.step import Span
+from engine.runtime.step import Span, StateSlots, tokens_before
 
 PROMPT, REPLY, CONTEXT = 512, 32, 16384
 
@@ -49,9 +50,13 @@ def measure(
 def windlass(path: str, threads: int, depth: int) -> np.ndarray:
     plan = Plan(CONTEXT, ThreadPlan(threads), copy_to_large_pages=True)
     runner, pages = ModelRunner(build_decoder(open_checkpoint(path)), plan), range(plan.kv_pages)
-    return measure(
-        lambda ids: runner.step([Span(ids, ids.start, pages, 1)])[0], lambda: None, depth
-    )
+    slots = map(StateSlots.in_turn, count())
+
+    def feed(ids: range) -> np.ndarray:
+        before = tokens_before(range(ids.start), ids.start)
+        return runner.step([Span(ids, ids.start, pages, 1, next(slots), before=before)])[0]
+
+    return measure(feed, lambda: None, depth)
 
 
 def llama_cpp(path: str, threads: int, depth: int) -> np.ndarray:

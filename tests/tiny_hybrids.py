@@ -47,6 +47,8 @@ def _sizes(config):
 
 
 def delta_shapes(config):
+    if not is_hybrid(config):  # Kimi's kind is in tiny_streams.py
+        return
     (keys, values, size), hidden = _sizes(config), config["hidden_size"]
     channels = (2 * keys + values) * size
     outputs = {"qkv": channels, "z": values * size, "b": values, "a": values}

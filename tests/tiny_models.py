@@ -15,7 +15,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests import tiny_hybrids, tiny_sparse, tiny_windows
+from tests import tiny_hybrids, tiny_sparse, tiny_streams, tiny_windows
 from tests.tiny_hybrids import is_centred, is_hybrid
 
 _GRANITE = {
@@ -108,6 +108,7 @@ _FAMILIES = {
             "norm_topk_prob": True,
         },
     ),
+    **tiny_streams.families(_V3),
     **tiny_windows.FAMILIES,
 }
 FAMILIES = tuple(_FAMILIES)
@@ -179,7 +180,10 @@ class TinyModel:
             if value is not None:
                 kind = gguf.GGUFValueType.get_type(value)
                 is_count = type(value) is int and value >= 0
-                writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else kind)
+                item = gguf.GGUFValueType.UINT64 if key.endswith("multipliers") else None
+                writer.add_key_value(
+                    key, value, gguf.GGUFValueType.UINT32 if is_count else kind, item
+                )
         for name, values in tensors.items():
             if isinstance(values, tuple):  # an array and its own type
                 values, kind = values
@@ -213,6 +217,7 @@ class TinyModel:
         if "kv_lora_rank" in config:
             own |= self._latent_metadata() | tiny_sparse.gguf_metadata(config)
         own |= tiny_windows.gguf_settings(config)
+        own |= tiny_streams.gguf_metadata(config)
         padding = range(len(TOKENS), config["vocab_size"])
         return {f"{architecture}.{key}": value for key, value in own.items()} | {
             "general.architecture": architecture,
@@ -263,7 +268,9 @@ class TinyModel:
             ).groups()
             prefix = f"blk.{layer}." if layer else ""
             values = values + 1 if is_centred(config, name) else values
-            if own := tiny_windows.gguf_tensors(config, name, values):
+            if own := tiny_streams.gguf_tensors(config, self.weights, name, values):
+                tensors |= own
+            elif own := tiny_windows.gguf_tensors(config, name, values):
                 tensors |= {prefix + role: part for role, part in own.items()}
             elif "linear_attn" in name:
                 own = tiny_hybrids.delta_tensors(config, name.split("linear_attn.")[1], values)
@@ -322,7 +329,7 @@ def tiny_model(family="granitemoe", seed=0, *, talkative=False, **settings):
     tiny_windows.complete(config)
     rng = np.random.default_rng(seed)
     weights = {}
-    for name, shape in _shapes(config):
+    for name, shape in tiny_streams.shapes(config, _shapes(config)):
         if "norm" in name and not name.endswith("bias"):
             values = rng.uniform(0.5, 1.5, shape) - is_centred(config, name)
         elif name.endswith("A_log"):  # from heads that forget nothing to those that keep little
@@ -337,6 +344,7 @@ def tiny_model(family="granitemoe", seed=0, *, talkative=False, **settings):
         else:
             values = rng.normal(0, (3 if "embed" in name else 1) * shape[-1] ** -0.5, shape)
         weights[name] = values.astype(np.float32)
+    tiny_streams.adjust(config, weights)
     tiny_windows.adjust(config, weights)
     if talkative:
         letters = list(b" abcdefghijklmnopqrstuvwxyz")
@@ -349,9 +357,11 @@ def tiny_model(family="granitemoe", seed=0, *, talkative=False, **settings):
 def write_safetensors_file(path, arrays, dtype="F32", misalign=0):
     header, chunks, offset = {"__metadata__": {"format": "pt"}}, [], 0
     for name, values in arrays.items():
-        chunks.append(gguf.quantize(values, gguf.GGMLQuantizationType[dtype]).tobytes())
+        kind = "I64" if values.dtype == np.int64 else dtype
+        stored = values if kind == "I64" else gguf.quantize(values, gguf.GGMLQuantizationType[kind])
+        chunks.append(stored.tobytes())
         extent = [offset, offset := offset + len(chunks[-1])]
-        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": extent}
+        header[name] = {"dtype": kind, "shape": values.shape, "data_offsets": extent}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8 + misalign)
     Path(path).write_bytes(len(text).to_bytes(8, "little") + text + b"".join(chunks))
@@ -487,6 +497,7 @@ _GGUF_KEYS = {
     "qk_rope_head_dim": "rope.dimension_count",
     "rotary_dim": "rope.dimension_count",
     **tiny_hybrids.GGUF_KEYS,
+    **tiny_streams.GGUF_KEYS,
     **tiny_windows.GGUF_KEYS,
     **tiny_sparse.GGUF_KEYS,
     "attention_multiplier": "attention.scale",

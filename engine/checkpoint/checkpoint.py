@@ -17,7 +17,7 @@ _RAW_ENDINGS = {
     "I8": tuple(f".numa.{part}.weight" for part in range(64)),
     "I32": ("_packed", "_shape"),
     "U8": ("_blocks", "_scales"),
-    "I64": ("_shape",),
+    "I64": ("_shape", ".layer_multipliers", ".ngram_heads_offsets", ".ngram_heads_vocab_sizes"),
 }
 
 

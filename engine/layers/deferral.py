@@ -21,6 +21,11 @@ def defer_experts(decoder: Decoder, choices: int) -> Decoder:
             "Gemma 4 norms the sum of each layer's experts, so none can join later. "
             "Leave out --deferred-experts."
         )
+    if choices and decoder.streams > 1:
+        raise EngineError(
+            "This model spreads each layer's result over its streams in a way of that layer's own, "
+            "so no expert can join later. Leave out --deferred-experts."
+        )
     blocks = _chain(decoder.blocks[:-1], lambda layer: min(choices, layer.top_k))
     return replace(decoder, blocks=(*blocks, decoder.blocks[-1]))
 

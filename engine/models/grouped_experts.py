@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from engine.checkpoint.fields import Fields
-from engine.kernels.ops import Gating
+from engine.kernels.ops import Activation, Gating
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
 from engine.models.parts import EXPERT_WIDTH, Parts
 
@@ -16,6 +16,26 @@ _GGUF_SOFTMAX, _GGUF_SIGMOID = 1, 2
 def mixture_or_mlp(parts: Parts, layer: int) -> MixtureOfExperts | GatedMlp:
     dense = parts.config.integer(("first_k_dense_replace", "leading_dense_block_count"), 0, least=0)
     return parts.mlp(layer) if layer < dense else _mixture(parts, layer)
+
+
+def clamped(
+    parts: Parts, layer: int, plain: MixtureOfExperts | GatedMlp
+) -> MixtureOfExperts | GatedMlp:
+    """With a limit on the inputs of its activations."""
+
+    def activation(gguf_key: str) -> Activation:
+        config, keys = parts.config, ("swiglu_limit", gguf_key)
+        if isinstance(listed := config.get(keys), list) and layer < len(listed):
+            config = Fields({gguf_key: listed[layer]}, config.source)
+        limit = config.number(keys, 0.0, positive=False)
+        return Activation(limit=limit) if limit > 0 else Activation()
+
+    dense = activation("swiglu_clamp_shexp")
+    if isinstance(plain, GatedMlp):
+        return replace(plain, activation=dense)
+    experts = replace(plain.experts, activation=activation("swiglu_clamp_exp"))
+    shared = plain.shared and replace(plain.shared, activation=dense)
+    return replace(plain, experts=experts, shared=shared)
 
 
 def _mixture(parts: Parts, layer: int) -> MixtureOfExperts:

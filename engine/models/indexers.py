@@ -1,14 +1,15 @@
 """DeepSeek's indexer, which GLM has taken up, and which of a model's layers have one."""
 
 from engine.checkpoint.fields import Fields
+from engine.kernels.ops import PAGE_TOKENS
 from engine.layers.base import Norm
 from engine.layers.indexer import Indexer
 from engine.layers.pooled_keys import PooledKeys
 from engine.models.parts import Parts
 
-TOP_K = ("index_topk", "attention.indexer.top_k")
-_HEADS = ("index_n_heads", "attention.indexer.head_count")
-_SIZE = ("index_head_dim", "attention.indexer.key_length")
+TOP_K = ("index_topk", "indexer_budget", "attention.indexer.top_k")
+_HEADS = ("index_n_heads", "indexer_n_heads", "attention.indexer.head_count")
+_SIZE = ("index_head_dim", "indexer_head_dim", "attention.indexer.key_length")
 _KINDS = {"full": True, "F": True, "shared": False, "S": False}
 _KEY_EPS = 1e-6  # whatever rms_norm_eps says
 
@@ -22,6 +23,21 @@ def indexer_sizes(config: Fields, rotated: int) -> tuple[int, int]:
         complaint = f"is not supported; the kernels need a multiple of 32, from {rotated} to 256"
         raise config.error(_SIZE, complaint)
     return heads, size
+
+
+def kept_groups(config: Fields, group_keys: tuple[str, ...]) -> tuple[int, int]:
+    """How many groups an indexer keeps, and the tokens of each."""
+    if isinstance(config.get(group_keys), list):  # with 0 for the layers that have no indexer
+        sizes = set(config.list_of(int, group_keys)) - {0}
+    else:
+        sizes = {config.integer(group_keys)}
+    tokens, group = config.integer(TOP_K), min(sizes, default=0)
+    if len(sizes) != 1 or group < 1 or PAGE_TOKENS % group or tokens % group:
+        raise config.error(
+            group_keys,
+            f"should be one size that divides {PAGE_TOKENS} and the {tokens} kept tokens",
+        )
+    return tokens // group, group
 
 
 def read_indexer(parts: Parts, layer: int, inputs: int, interleaved: bool) -> Indexer:
@@ -42,8 +58,11 @@ def read_indexer(parts: Parts, layer: int, inputs: int, interleaved: bool) -> In
     )
 
 
-def selecting_layers(config: Fields, layers: range) -> list[bool]:
-    """Whether each layer has an indexer of its own, or else shares the last one's selection."""
+def selecting_layers(config: Fields, layers: range, first: int = 0) -> list[bool]:
+    """Whether each layer has an indexer of its own, or else shares the last one's selection.
+
+    `first` is the first layer that attends.
+    """
     keys = ("indexer_types", "index_topk_pattern", "attention.indexer.types")
     if keys not in config:
         period = max(config.integer("index_topk_freq", 1, least=0), 1)
@@ -56,7 +75,7 @@ def selecting_layers(config: Fields, layers: range) -> list[bool]:
         _KINDS.get(kind) if isinstance(kind, str) else kind
         for kind in (listed if isinstance(listed, str | list) else ())
     ][: len(layers)]
-    if len(kinds) < len(layers) or not kinds[0] or any(kind not in (0, 1) for kind in kinds):
+    if len(kinds) < len(layers) or not kinds[first] or any(kind not in (0, 1) for kind in kinds):
         complaint = f"should say 'full' or 'shared' for {len(layers)} layers, and begin with 'full'"
         raise config.error(keys, complaint)
     return list(map(bool, kinds))

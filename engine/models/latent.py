@@ -18,7 +18,7 @@ class LatentParts(Parts):
     def rotated_size(self) -> int:
         return self._size(self.config.integer(("qk_rope_head_dim", "rope.dimension_count")), 16)
 
-    def latent_attention(self, layer: int) -> LatentAttention:
+    def latent_attention(self, layer: int, inner_eps: float = _INNER_EPS) -> LatentAttention:
         config, take, hidden, heads = self.config, self.tensors.take, self.hidden, self.heads
         config.require("attention_bias", False)
         rotated = self.rotated_size
@@ -34,7 +34,7 @@ class LatentParts(Parts):
         if narrow := config.integer(("q_lora_rank", "attention.q_lora_rank"), 0, least=0):
             bottleneck = QueryBottleneck(
                 take("attn_q_a.weight", layer, (narrow, hidden)),
-                Norm(take("attn_q_a_norm.weight", layer, (narrow,)), _INNER_EPS),
+                Norm(take("attn_q_a_norm.weight", layer, (narrow,)), inner_eps),
             )
             query = take("attn_q_b.weight", layer, (queries, narrow))
         else:
@@ -45,7 +45,7 @@ class LatentParts(Parts):
             bottleneck=bottleneck,
             query=query,
             compress=take("attn_kv_a_mqa.weight", layer, (latent + rotated, hidden)),
-            latent_norm=Norm(take("attn_kv_a_norm.weight", layer, (latent,)), _INNER_EPS),
+            latent_norm=Norm(take("attn_kv_a_norm.weight", layer, (latent,)), inner_eps),
             keys=keys,
             values=values,
             output=take("attn_output.weight", layer, (hidden, heads * value)),

@@ -10,6 +10,7 @@ from engine.models import (
     deepseek_v32,
     gemma4,
     glm4_moe,
+    glm5_next,
     gpt_oss,
     granite,
     llama,
@@ -17,6 +18,7 @@ from engine.models import (
     qwen3,
     qwen3_next,
     qwen3_vl,
+    qwen4_exp,
 )
 
 # By config.json's model_type or GGUF's general.architecture.
@@ -34,6 +36,9 @@ FAMILIES: dict[str, Callable[[Checkpoint], Decoder]] = {
     "glm4moe": glm4_moe.build,
     "gpt-oss": gpt_oss.build,
     "gpt_oss": gpt_oss.build,
+    "glm5_next": glm5_next.build,
+    "glm5_next_text": glm5_next.build,
+    "glm5-next": glm5_next.build,
     "granite": granite.build,
     "granitemoe": granite.build,
     "kimi_k2": deepseek.build,
@@ -58,6 +63,9 @@ FAMILIES: dict[str, Callable[[Checkpoint], Decoder]] = {
     "qwen3_5_moe_text": qwen3_next.build_with_tower,
     "qwen35": qwen3_next.build_with_tower,
     "qwen35moe": qwen3_next.build_with_tower,
+    "qwen4_exp": qwen4_exp.build,
+    "qwen4_exp_text": qwen4_exp.build,
+    "qwen4exp": qwen4_exp.build,
 }
 
 

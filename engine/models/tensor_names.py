@@ -25,18 +25,55 @@ SAVED_AS = {
     "attn_kv_b": ("self_attn.kv_b_proj",),
     "indexer.attn_q_b": ("self_attn.indexer.wq_b",),
     "indexer.attn_k": ("self_attn.indexer.wk",),
-    "indexer.k_norm": ("self_attn.indexer.k_norm",),
+    "indexer.k_norm": ("self_attn.indexer.k_norm", "self_attn.indexer.k_layernorm"),
+    "indexer.q_norm": ("self_attn.indexer.q_layernorm",),
+    "indexer.qk_proj": ("self_attn.indexer.index_qk_proj",),
+    "indexer_compressor_gate": ("self_attn.indexer.index_kpool_compress_gate",),
+    "indexer_compressor_ape": ("self_attn.indexer.index_kpool_compress_ape",),
     "indexer.proj": ("self_attn.indexer.weights_proj",),
     "attn_gate": ("linear_attn.in_proj_z",),
     "ssm": ("linear_attn",),
     "ssm_in": ("linear_attn.in_proj_qkvz",),
     "ssm_qkv": ("linear_attn.in_proj_qkv",),
     "ssm_ba": ("linear_attn.in_proj_ba",),
-    "ssm_beta": ("linear_attn.in_proj_b",),
+    "ssm_beta": ("linear_attn.in_proj_b", "self_attn.b_proj"),
     "ssm_alpha": ("linear_attn.in_proj_a",),
-    "ssm_conv1d": ("linear_attn.conv1d",),
-    "ssm_norm": ("linear_attn.norm",),
+    "ssm_conv1d": ("linear_attn.conv1d", "self_attn.conv1d"),
+    "ssm_norm": ("linear_attn.norm", "self_attn.o_norm"),
     "ssm_out": ("linear_attn.out_proj",),
+    "kda": ("self_attn", "self_attn.forget_gate"),
+    **{f"ssm_conv1d_{part}": (f"self_attn.{part}_conv1d",) for part in "qkv"},
+    **{f"ssm_g_{half}": (f"self_attn.g_{half}_proj",) for half in "ab"},
+    **{
+        f"ssm_f_{half}": (f"self_attn.f_{half}_proj", f"self_attn.forget_gate.f_{half}_proj")
+        for half in "ab"
+    },
+    **{
+        f"hc_{layer}_{part}": (f"hc_{layer}_{part}", f"{layer}_hc.{part}")
+        for layer in ("attn", "ffn")
+        for part in ("fn", "base", "scale")
+    },
+    **{
+        f"{role}_{part}": (f"{owner}.{name}",)
+        for role, owner in (
+            ("hc_attn", "attn_hyper_connection"),
+            ("hc_ffn", "mlp_hyper_connection"),
+            ("output_hc", "model.hyper_connection_mixer"),
+        )
+        for part, name in (
+            ("norm", "hc_norm"),
+            ("down", "input_mix_weight_down"),
+            ("up", "input_mix_weight_up"),
+            ("inject", "block_inject_weight"),
+        )
+    },
+    "ple_hash": ("ple.ple_embedding",),
+    "ple_table": ("ple.ple_embedding.ngram_embedding",),
+    "ple_table.{e}": ("ple.ple_embedding.ngram_embedding.shard_{e}",),
+    "ple_key": ("ple.key_proj",),
+    "ple_value": ("ple.value_proj",),
+    "ple_conv1d": ("ple.conv1d",),
+    **{f"ple_norm_{part}": (f"ple.norm_{part}",) for part in ("key", "query", "conv")},
     "ffn_norm": ("post_attention_layernorm",),
     "post_attention_norm": ("post_attention_layernorm",),
     **{

@@ -27,9 +27,16 @@ _NEVER_QUANTISED += tuple(
     for role in ("ffn_gate_inp_shexp", "ssm_alpha", "ssm_beta", "ssm_ba", "ssm_beta_alpha")
 )
 _NEVER_QUANTISED += ("indexer.proj.weight",)  # which chooses keys as a router does experts
-_NO_PRODUCT = "ssm_conv1d.weight"
+# And the few rows that weigh the residual's streams, or an indexer's tokens.
+_NEVER_QUANTISED += ("indexer_compressor_ape.weight", "output_hc_fn.weight")
+_NEVER_QUANTISED += tuple(f"hc_{a}_{b}.weight" for a in ("attn", "ffn") for b in ("fn", "inject"))
+_NO_PRODUCT = "_conv1d"
+# How the roles end that are bare parameters in transformers, as stacked experts are.
+_BARE = ("_exps", "_fn", "_base", "_scale", "_compressor_gate", "_compressor_ape")
 # Four bits in the head cost much accuracy, and save little of a large model.
 _HEAD_FORMAT = FORMATS["Q8_0"]
+# So they do in the gates through which every layer reads the streams.
+_STREAM_GATES = ("hc_", "output_hc_")
 
 
 class Tensors:
@@ -55,14 +62,7 @@ class Tensors:
         self, role: str, layer: int | None, shape: tuple[int | None, ...], expert: int = 0
     ) -> StoredTensor:
         """None in `shape` stands for any size."""
-        names = self._names(role, layer, expert)
-        tensor = self._find(names)
-        if tensor is None:
-            raise EngineError(
-                f"{self._checkpoint.path} lacks the tensor {' or '.join(names)}. "
-                "Download or convert the model again."
-            )
-        tensor = self._join(tensor)
+        tensor = self._join(self.take_as_stored(role, layer, expert))
         if tensor.shape != shape and self._is_exl3:
             tensor = without_padding(tensor, shape)
         if len(tensor.shape) != len(shape) or not all(
@@ -74,7 +74,7 @@ class Tensors:
                 f"but the configuration calls for {_shape_text(shape)}. "
                 "Check that the weights and the configuration come from the same model."
             )
-        if len(shape) > 1 and role != _NO_PRODUCT and tensor.shape[-1] % INPUT_MULTIPLE:
+        if len(shape) > 1 and _NO_PRODUCT not in role and tensor.shape[-1] % INPUT_MULTIPLE:
             raise EngineError(
                 f"{tensor.path}: tensor {tensor.name} has rows of {tensor.shape[-1]} weights, "
                 f"and the kernels need a multiple of {INPUT_MULTIPLE}. Use another model."
@@ -85,7 +85,19 @@ class Tensors:
             return tensor.recoded(FORMATS["BF16"])
         if len(shape) == 1 or role in _NEVER_QUANTISED or not role.endswith(".weight"):
             return tensor
-        return self.quantised(tensor)
+        return self.as_head(tensor) if role.startswith(_STREAM_GATES) else self.quantised(tensor)
+
+    def take_as_stored(self, role: str, layer: int | None, expert: int = 0) -> StoredTensor:
+        """Unchecked, and without its scales."""
+        names = self._names(role, layer, expert)
+        tensor = self._find(names)
+        if tensor is None:
+            raise EngineError(
+                f"{self._checkpoint.path} lacks the tensor {' or '.join(names)}. "
+                "Download or convert the model again."
+            )
+        self._unused.discard(tensor.name)
+        return tensor
 
     def quantised(self, matrix: StoredTensor) -> StoredTensor:
         """As --quantize wants it."""
@@ -181,8 +193,7 @@ class Tensors:
         if role in SAVED_WHOLE:
             return [prefix + SAVED_WHOLE[role]]
         stems = [prefix + name.format(e=expert) for name in SAVED_AS.get(stem, ())]
-        # Stacked experts are bare parameters in transformers 5.
-        return [f"{name}.{kind}" for name in stems] + (stems if stem.endswith("_exps") else [])
+        return [f"{name}.{kind}" for name in stems] + (stems if stem.endswith(_BARE) else [])
 
 
 def _quantised(matrix: StoredTensor, format: Format | None) -> StoredTensor:

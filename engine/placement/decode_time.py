@@ -89,7 +89,7 @@ def _attention(block: Block) -> float:
 
 
 def _dense(block: Block) -> float:
-    return loaded_bytes(block.feed_forward.dense_tensors())
+    return loaded_bytes(block.feed_forward.dense_tensors() + block.residual_tensors())
 
 
 def _routed(block: Block) -> float:

@@ -39,7 +39,16 @@ class Layout:
         if not cards:
             return layout
         return layout.with_plans(
-            replace(plan, gpu=GpuPlan(0, 0, (0,) * len(part.blocks), chosen.card.uuid))
+            replace(
+                plan,
+                gpu=GpuPlan(
+                    0,
+                    0,
+                    (0,) * len(part.blocks),
+                    chosen.card.uuid,
+                    capability=chosen.card.capability,
+                ),
+            )
             for plan, part, chosen in zip(team.plans, parts, cards, strict=True)
         )
 

@@ -39,6 +39,7 @@ class GpuPlan:
     locks_experts: bool = False
     borrows_slots: bool = False  # from idle KV pages and working memory
     speeds: Speeds = Speeds()
+    capability: tuple[int, int] = (0, 0)  # cards of the same one give the same bits
 
 
 @dataclass(frozen=True)

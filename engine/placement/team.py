@@ -30,6 +30,12 @@ class Team:
         cards = [(plan.gpu.uuid, plan.gpu.index) for plan in self.plans if plan.gpu]
         return len(set(cards)) < len(cards)
 
+    @property
+    def mixes_cards(self) -> bool:
+        """Whether cards that round differently work on the same layers."""
+        kinds = {plan.gpu.capability for plan in self.plans if plan.gpu}
+        return bool(self.shares) and len(kinds) > 1
+
     def part(self, decoder: Decoder, rank: int) -> Decoder:
         if self.shares:
             gpu = self.plans[rank].gpu

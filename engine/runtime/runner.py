@@ -10,7 +10,7 @@ import numpy as np
 from engine.kernels.cpu import CpuOps
 from engine.kernels.exchange import Exchange
 from engine.kernels.ops import SMALL_STEP, DeviceOps, ExpertCounts, Ops
-from engine.layers.base import Allotment
+from engine.layers.base import Allotment, Source
 from engine.layers.decoder import Decoder
 from engine.layers.deferral import self_contained
 from engine.placement.plan import Plan
@@ -248,7 +248,8 @@ class ModelRunner:
     def _embedder(self, cpu: CpuOps, decoder: Decoder) -> Callable[[np.ndarray], None]:
         read = cpu.row_reader(decoder.embedding, decoder.embedding_scale)
         hidden = (self._leading or self._main).inputs.hidden
-        return lambda tokens: read(tokens, hidden[: len(tokens)])
+        rows, streams = hidden.reshape(-1, decoder.hidden_size), decoder.streams
+        return lambda tokens: read(tokens.repeat(streams), rows[: len(tokens) * streams])
 
     def _gpu_ops(self, cpu: CpuOps, exchange: Exchange | None) -> DeviceOps:
         from engine.kernels.gpu import GpuOps
@@ -281,13 +282,13 @@ class ModelRunner:
         keeps_residual = rank == 0 or not team.shares
         levels = part.vision.levels if part.vision and keeps_residual else 0
         earlier = team.cuts[rank - 1] if team.cuts and rank else 0
+        source = (Source.TAKEN if rank else Source.GIVEN) if team.mixes_cards else Source.OWN
         for index, (block, experts) in enumerate(zip(blocks, shares, strict=True)):
             later = self._head_stage if block.predictor else self._main
             stage = self._leading if index < first else later
             if stage:
-                stage.load(
-                    block, Allotment(plan.kv_pages, experts, keeps_residual, plan.state_slots)
-                )
+                allotment = Allotment(plan.kv_pages, experts, keeps_residual, plan.state_slots)
+                stage.load(block, allotment, source if stage is self._main else Source.OWN)
                 if (level := earlier + index + 1) < levels:
                     stage.layers[-1] = self._deep.after(stage.layers[-1], stage.ops, level)
             on_progress((index + 1) / len(part.blocks))

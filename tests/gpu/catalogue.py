@@ -16,6 +16,7 @@ from engine.kernels.gpu import (
     pooling,
     recurrent,
     rescaling,
+    residuals,
     rounds,
     routers,
     routing,
@@ -45,6 +46,7 @@ from engine.kernels.ops import (
     Routing,
     pages_for,
 )
+from engine.kernels.residual_ops import HyperMix, LayerStart, NgramWeights
 from engine.weights import StoredTensor
 
 
@@ -226,13 +228,55 @@ class Catalogue:
         vectors = (self.allocate((n,), "float32") for n in (4 * channels, 32, 32, size))
         heads = DeltaHeads(16, 32, size, False, *vectors, 1e-6)
         states = self.allocate((2, 3 * channels + width * size), "float32")
-        passes = self._integers([[0, tokens, 0, 1, 0, 0]])
-        batch = replace(self._batch(tokens, tokens, 64), passes=passes)
+        batch = self._passing(tokens)
         x = buffer("projected", tokens, channels + width + 64, "narrow")
         out, gates = self.workspace.operand("attended", tokens, width), buffer("y", tokens, 1)
         started = recurrent.delta_rule(self.workspace, x, heads, states, batch, out)
         started += rescaling.norm_parts(x, [heads.norm], 1e-6)
         return Work([*started, rescaling.sigmoid_gate(gates, out)])
+
+    def column_decay(self, tuning, w, tokens, size):
+        """Kimi's delta rule, at glm5_next's shape."""
+        width, buffer = 64 * size, self.workspace.buffer
+        vectors = (self.allocate((n,), "float32") for n in (12 * width, 64, width, size))
+        heads = DeltaHeads(64, 64, size, False, *vectors, 1e-5, True, -5.0)
+        states, batch = self.allocate((2, (9 + size) * width), "float32"), self._passing(tokens)
+        x = buffer("projected", tokens, 3 * width + 64 + 2 * size, "narrow")
+        apart = [buffer(name, tokens, width, "narrow") for name in ("gates", "times")]
+        out = self.workspace.operand("attended", tokens, width)
+        return Work(recurrent.delta_rule(self.workspace, x, heads, states, batch, out, apart))
+
+    def streams(self, tuning, w, tokens, count):
+        """Both kinds of connection, less their products, and n-gram embeddings."""
+        started, buffer, operand = [], self.workspace.buffer, self.workspace.operand
+        ops, width = residuals.GpuResiduals(self.workspace, None, started.append), count * w.hidden
+        streams, result = buffer("streams", tokens, width), buffer("y", tokens, w.hidden)
+        normed, vector = operand("all", tokens, width), self.allocate((4 * width,), "float32")
+        low, logits = buffer("low", tokens, 324, "narrow"), buffer("l", tokens, count * (2 + count))
+        gated, hyper = (
+            LayerStart(operand("x", tokens, w.hidden), result, buffer("shares", tokens, shares))
+            for shares in (count, count * (1 + count))
+        )
+        ops.norm_runs(streams, count, vector, 1e-6, normed)
+        ops.take_columns(low, 0, operand("inner", tokens, 320), 1 / count)
+        ops.blend(normed, buffer("gates", tokens, width, "narrow"), low, gated)
+        ops.spread(result, gated.shares, streams)
+        ops.norm_runs(streams, 1, None, 1e-6, normed)
+        mix = HyperMix(count, 20, 1e-6, vector, vector, vector, 1e-6)
+        ops.collapse(streams, logits, mix, hyper)
+        ops.spread(result, hyper.shares, streams)
+        ops.collapse(streams, None, mix, hyper._replace(shares=None, echo=True))
+        projected = buffer("projected", tokens, width + w.hidden, "narrow")
+        weights, states = (
+            NgramWeights(*[vector] * 4, 3, 1e-6),
+            self.allocate((18 * width,), "float32"),
+        )
+        ops.add_ngrams(projected, weights, states, self._passing(tokens), streams)
+        return Work(started)
+
+    def _passing(self, tokens):
+        passes = self._integers([[0, tokens, 0, 1, 0, 0]])
+        return replace(self._batch(tokens, tokens, 64), passes=passes)
 
     def _batch(self, tokens, length, rotated, group=0):
         """`length` counts the step's own tokens. With a `group`, each selects 2,048 of them."""

@@ -43,6 +43,8 @@ def short_form(formats):
     yield "latent_attention", "r1", 512, 4096
     yield from ((op, "widest", 1, 4096) for op in ("pooled_indexer", "sparse_attention"))
     yield from (("delta_rule", "qwen3-30b", tokens, 128) for tokens in (1, 512))
+    yield "column_decay", "qwen3-30b", 512, 128
+    yield "streams", "qwen3-30b", 1, 4
     yield "attention", "widest", 1, FORMATLESS["attention"]
     yield "all_reduce", "qwen3-30b", 1, 2
     yield "trellis", "qwen3-30b", 512, "EXL3_3_MUL1"
@@ -55,6 +57,8 @@ def full_form():
         for op, format in itertools.product(PRODUCTS, [*FORMATS, *TRELLISES]):
             yield op, "qwen3-30b", tokens, format
         yield "latent_attention", "r1", tokens, 4096
+        yield "column_decay", "qwen3-30b", tokens, 128
+        yield "streams", "gemma4", tokens, 4
         yield from ((op, "r1", tokens, 4096) for op in ("indexer", "sparse_latent_attention"))
         yield from ((op, "widest", tokens, 4096) for op in ("pooled_indexer", "sparse_attention"))
         for model in MODELS:
@@ -115,7 +119,7 @@ def main():
                 kernel = check_fits(launch)
                 print(f"sm_{capability} {kernel.name} {detail} {model} {tokens}", flush=True)
                 changes = kernel.asm["ttgir"].count("convert_layout")
-                assert changes <= MOST_LAYOUT_CHANGES or kernel.name == "delta_chunks_kernel"
+                assert changes <= MOST_LAYOUT_CHANGES or kernel.name.endswith("chunks_kernel")
         for launch in cache_launches():
             print(f"sm_{capability} {check_fits(launch).name}", flush=True)
     check_that_a_stack_keeps_its_formats_apart(catalogue)

@@ -20,12 +20,12 @@ from tests.tiny_models import tiny_model
 PLAN = Plan(256, ThreadPlan(1), step_tokens=16)
 STEPS = [
     [Span(range(9), 0, [1], 2, StateSlots(0, 1)), Span([7], 0, [0], 0, StateSlots(2, 3))],
-    [Span([9], 9, [1], 1, StateSlots(1, 0))],
+    [Span([9], 9, [1], 1, StateSlots(1, 0), before=[7, 8])],
 ]
 
 
-def decoder_of(folder, family, blocks):
-    model = tiny_model(family, num_hidden_layers=blocks).write_safetensors(folder)
+def decoder_of(folder, family, blocks, **settings):
+    model = tiny_model(family, num_hidden_layers=blocks, **settings).write_safetensors(folder)
     return build_decoder(open_checkpoint(str(model)))
 
 
@@ -38,33 +38,53 @@ def check(decoder, runners, tolerance, steps=STEPS):
         assert reference.relative_error(result, alone.step(spans)) <= tolerance
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "qwen3_next"])
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "qwen3_next", "qwen4_exp_text"])
 def test_three_parts_give_the_bits_of_the_whole(tmp_path, family):
     decoder = decoder_of(tmp_path, family, 3)
     parts = (layer_part(decoder, (1, 2), index) for index in range(3))
     check(decoder, [ModelRunner(part, PLAN, whole=False) for part in parts], 0)
 
 
-@pytest.mark.parametrize("split", [{"cuts": (1,)}, {"shares": (1.0, 1.0)}], ids=str)
-def test_each_part_may_be_a_team(tmp_path, monkeypatch, split):
-    decoder, team = decoder_of(tmp_path, "qwen3_moe", 4), Team((PLAN, PLAN), **split)
+@pytest.fixture
+def lead(monkeypatch):
+    """Returns rank 0 of a team of two, whose rank 1 may be given other weights."""
 
     def begin_step(relay, begin=Relay.begin_step):
         if relay._step == len(STEPS):
             raise StopIteration
         begin(relay)
 
-    def follow(part, memory):
+    def follow(part, team, memory):
         with suppress(StopIteration):
             ModelRunner(part, team, None, 1, memory, whole=False).follow()
 
-    monkeypatch.setattr(Relay, "begin_step", begin_step)
-    runners = []
-    for part in (layer_part(decoder, (2,), index) for index in range(2)):
+    def start(part, team, theirs=None):
         memory = TeamMemory.allocate(part, team)
-        threading.Thread(target=follow, args=(part, memory), daemon=True).start()
-        runners.append(ModelRunner(part, team, None, 0, memory, whole=False))
-    check(decoder, runners, 1e-3)
+        threading.Thread(target=follow, args=(theirs or part, team, memory), daemon=True).start()
+        return ModelRunner(part, team, None, 0, memory, whole=False)
+
+    monkeypatch.setattr(Relay, "begin_step", begin_step)
+    return start
+
+
+@pytest.mark.parametrize("split", [{"cuts": (1,)}, {"shares": (1.0, 1.0)}], ids=str)
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen4_exp_text"])
+def test_each_part_may_be_a_team(tmp_path, lead, split, family):
+    kinds = ["linear_attention", "full_attention"] * 2
+    own = {"layer_types": kinds, "ple_layer_ids": [4]} if "qwen4" in family else {}
+    decoder, team = decoder_of(tmp_path, family, 4, **own), Team((PLAN, PLAN), **split)
+    check(decoder, [lead(layer_part(decoder, (2,), index), team) for index in range(2)], 1e-3)
+
+
+def test_unlike_cards_route_by_what_rank_0_reads_from_the_streams(tmp_path, lead, monkeypatch):
+    """Other gates stand in for other rounding."""
+    decoder, blocks = decoder_of(tmp_path, "qwen4_exp_text", 3), []
+    for block in decoder.blocks:
+        first, second = block.connections
+        blocks.append(replace(block, connections=(first, replace(second, up=first.up))))
+    monkeypatch.setattr(Team, "mixes_cards", property(lambda team: team.ranks > 1))
+    team = Team((PLAN, PLAN), shares=(1.0, 1.0))
+    check(decoder, [lead(decoder, team, replace(decoder, blocks=tuple(blocks)))], 1e-3)
 
 
 @pytest.mark.triton

@@ -3,6 +3,8 @@
 import json
 import sys
 from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -14,7 +16,7 @@ from engine.layers.deferral import defer_experts
 from engine.models import build_decoder
 from engine.placement.plan import GpuPlan, Plan, ThreadPlan
 from engine.runtime.runner import ModelRunner
-from engine.runtime.step import Span, StateSlots
+from engine.runtime.step import Span, StateSlots, tokens_before
 from tests.tiny_models import VOCABULARY_SIZE
 
 torch = pytest.importorskip("torch")
@@ -38,11 +40,32 @@ PLACEMENTS = [
 ]
 
 
+@cache
+def _glm5_next():
+    """transformers has its head only on the model with a vision tower."""
+    from transformers.models.glm5_next import modeling_glm5_next as code
+
+    class Glm5NextForCausalLM(code.Glm5NextPreTrainedModel):
+        __module__ = code.__name__
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.model = code.Glm5NextTextModel(config)
+            self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+            self.post_init()
+
+        def forward(self, tokens):
+            return SimpleNamespace(logits=self.lm_head(self.model(tokens).last_hidden_state))
+
+    return Glm5NextForCausalLM
+
+
 def load_reference(folder):
     settings = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     # Kimi K2 comes with code of its own, which is DeepSeek V3's.
     family = settings.pop("model_type").replace("kimi_k2", "deepseek_v3")
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    kind = _glm5_next() if family == "glm5_next_text" else transformers.AutoModelForCausalLM
+    model, report = kind.from_pretrained(
         folder,
         config=transformers.AutoConfig.for_model(family, **settings),
         dtype=torch.float32,
@@ -127,7 +150,8 @@ def assert_matches(path, expected, placement="cpu", deferred=0):
     (tokens, wanted), start = expected, 0
     for step, count in enumerate(STEPS):
         slots = StateSlots.in_turn(step)
-        logits = runner.step([Span(tokens[start : start + count], start, PAGES, count, slots)])
+        own, before = tokens[start : start + count], tokens_before(tokens, start)
+        logits = runner.step([Span(own, start, PAGES, count, slots, before=before)])
         tolerance = TOLERANCE if placement == "cpu" else GPU_TOLERANCE
         assert_close(logits, wanted[start : start + count], tolerance)
         start += count

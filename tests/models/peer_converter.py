@@ -11,6 +11,7 @@ if __name__ == "__main__":
     tree, *folders = sys.argv[1:]
     sys.path[:0] = [tree, f"{tree}/gguf-py"]
     from conversion.base import TextModel
+    from gguf import TensorNameMap
 
     initialise = TextModel.__init__
 
@@ -22,6 +23,8 @@ if __name__ == "__main__":
             (model.dir_model / "tokenizer.json").write_text(json.dumps(count))
 
     TextModel.__init__ = without_vocabulary
+    names = TensorNameMap.block_mappings_cfg
     for folder in folders:
+        TensorNameMap.block_mappings_cfg = dict(names)  # which some architectures overwrite
         sys.argv[1:] = [folder, "--outtype=f32", f"--outfile={folder}.gguf"]
         runpy.run_path(f"{tree}/convert_hf_to_gguf.py", run_name="__main__")

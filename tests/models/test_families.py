@@ -132,7 +132,7 @@ def test_files_from_llama_cpps_converter(tmp_path, expected):
         if (
             "linear_key_head_dim" in model.config
         ):  # the converter insists on a layer that drafts tokens
-            model.weights["mtp.layers.0.input_layernorm.weight"] = np.ones(64, np.float32)
+            model.weights["mtp.layers.0.self_attn.q_norm.weight"] = np.ones(32, np.float32)
         model.write_safetensors(tmp_path / case)
     script, folders = Path(__file__).with_name("peer_converter.py"), [tmp_path / c for c in cases]
     subprocess.run([sys.executable, script, peer_converter_folder(), *folders], check=True)

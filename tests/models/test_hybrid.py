@@ -27,7 +27,7 @@ def build(path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "qwen4_exp"}, "'qwen4_exp', which is not supported.*qwen3_next"),
+        ({"model_type": "kimi_linear"}, "'kimi_linear', which is not supported.*qwen3_next"),
         ({"linear_key_head_dim": 96}, "linear_key_head_dim = 96 is not supported"),
         ({"linear_value_head_dim": 64}, "linear_value_head_dim = 64 is not supported"),
         ({"linear_num_key_heads": 3}, "should divide the 4 value heads"),

@@ -28,6 +28,11 @@ STEPS = [
     [Span([70, 71], 70, ONE, 2, SLOTS[0]), Span([120], 20, OTHER, 1, SLOTS[3])],
     *([Span([token], token, ONE, 1, SLOTS[1 - token % 2])] for token in range(72, 76)),
 ]
+# Each sequence's ids count up.
+STEPS = [
+    [replace(s, before=range(s.tokens[0] - min(s.start, 2), s.tokens[0])) for s in step]
+    for step in STEPS
+]
 # Uneven, so that with four ranks one of them gets no part of some layers.
 SHARES = {2: (1.0, 1.0), 3: (2.0, 1.0, 1.0), 4: (0.3, 2.0, 1.0, 1.0)}
 SHAPES = {
@@ -83,7 +88,7 @@ def layer_team(device, cuts):
 
 
 def load(tmp_path, family, **settings):
-    if "linear_key_head_dim" in tiny_model(family).config:
+    if "linear_attention" in tiny_model(family).config.get("layer_types", ()):
         heads = {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
         settings |= heads | {"layer_types": ["linear_attention", "full_attention"] * 2}
     model = tiny_model(family, **SHAPES | settings)

@@ -7,9 +7,11 @@ from engine.formats import FORMATS
 from engine.kernels.ops import ExpertWeights, Gating
 from engine.layers.attention import Attention
 from engine.layers.base import Linear, Norm
+from engine.layers.connections import GatedStreams
 from engine.layers.decoder import Block, Decoder, Head, Rotary
 from engine.layers.delta_net import DeltaNet
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
+from engine.layers.ngrams import NgramEmbedding, NgramHash
 from engine.placement.machine import (
     Card,
     CardSpeed,
@@ -95,6 +97,27 @@ def hybrid(blocks=48, experts=512, **options):
     mixture = replace(mixture, top_k=min(10, experts), shared=shared)
     layers = delta, delta, delta, replace(full, head_size=256, gate=wide)
     return replace(plain, blocks=tuple(Block(layers[i % 4], mixture) for i in range(blocks)))
+
+
+def streamed(blocks=48, experts=512, **options):
+    """The same with qwen4_exp's streams and n-grams."""
+    plain, norm = hybrid(blocks, experts, **options), Norm(tensor(8192, format="F32"), 1e-6)
+    up, inject = tensor(8192, 320, format="Q8_0"), tensor(4, 8192, format="Q8_0")
+    last = GatedStreams(4, tensor(320, 8192, format="Q8_0"), up)
+    connections = (replace(last, inject=inject),) * 2
+    blocks = [
+        Block(replace(b.attention, norm=norm), replace(b.feed_forward, norm=norm), connections)
+        for b in plain.blocks
+    ]
+    hash, table = NgramHash((1, 3, 5), (0,) * 16, (9,) * 16, 0), tensor(9, 128, format="Q8_0")
+    matrices, taps = (
+        (tensor(8192, 2048, format="Q2_K"), tensor(2048, 2048)),
+        tensor(8192, 4, format="F32"),
+    )
+    ngrams = NgramEmbedding(hash, (table,), 1.0, *matrices, (norm,) * 3, taps)
+    blocks[1] = replace(blocks[1], ngrams=ngrams)
+    head = replace(plain.head, norm=norm, connection=last)
+    return replace(plain, blocks=tuple(blocks), head=head, streams=4)
 
 
 def cpu(p_cores=8, e_cores=0, smt=2, nodes=1, quota=None):

@@ -10,7 +10,7 @@ from engine.runtime.inputs import StepShape
 from engine.runtime.relay import TeamMemory
 from engine.runtime.runner import ModelRunner
 from engine.runtime.step import Span
-from tests.placement.described import WEIGHTS, card, geforce, hybrid, machine, model
+from tests.placement.described import WEIGHTS, card, geforce, hybrid, machine, model, streamed
 
 pytestmark = pytest.mark.triton
 DECODER = model(blocks=3, experts=8, dense_first=1, vocabulary=4000)
@@ -48,7 +48,9 @@ def longest_step(plan):
     return [Span([0] * plan.step_tokens, 0, range(plan.kv_pages), 1)]
 
 
-@pytest.mark.parametrize("decoder", [DECODER, hybrid(4, 16, vocabulary=4000)])
+@pytest.mark.parametrize(
+    "decoder", [DECODER, *(kind(4, 16, vocabulary=4000) for kind in (hybrid, streamed))]
+)
 def test_the_planned_arena_holds_everything_with_little_to_spare(made, decoder):
     request = Request(threads=1, context=1024, max_running=4 if decoder.state_bytes else None)
     plan = place(decoder, request, machine(card())).plan

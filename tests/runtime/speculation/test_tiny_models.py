@@ -41,7 +41,7 @@ def replies(scheduler, *requests):
     return found
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "qwen3_next"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "qwen3_next", "qwen4_exp_text"])
 def test_greedy_text_is_unchanged(tmp_path, family):
     path = tiny_model(family).write_gguf(tmp_path / "tiny.gguf")
     decoder = build_decoder(open_checkpoint(str(path)))
