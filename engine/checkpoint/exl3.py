@@ -21,6 +21,11 @@ def join_trellises(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     markers: dict[str, StoredTensor] = {}
     for stem in stems:
         tiles = tensors.pop(stem + _TRELLIS)
+        if ".slice." in stem:
+            raise EngineError(
+                f"{tiles.path}: {stem} is part of an EXL3 MLP in slices, which is not supported. "
+                "Use a GGUF of the model."
+            )
         found = {book: each for book in MIXERS if (each := tensors.pop(f"{stem}.{book}", None))}
         markers |= found
         shape = tiles.shape if len(tiles.shape) == 3 else (0, 0, 0)

@@ -96,13 +96,20 @@ def test_faulty_tensors_are_named(tmp_path, change, message):
         CPU.matrix(exl3.matrix_of(tmp_path, {k: v for k, v in stored.items() if v is not None}))
 
 
-def test_an_mlp_is_all_in_exl3_or_not_at_all(tmp_path):
+@pytest.mark.parametrize(
+    ("stem", "message"),
+    [
+        ("mlp.gate_proj", "up_proj.* is not in EXL3, but mlp.gate_proj is"),
+        ("mlp.gate_proj.slice.0", "MLP in slices, which is not supported"),
+    ],
+)
+def test_an_mlp_is_whole_and_all_in_exl3(tmp_path, stem, message):
     arrays = exl3.random_tensors(np.ones(128), 128, 4, "", np.random.default_rng(0))
-    arrays = {f"mlp.gate_proj{end}": array for end, array in arrays.items()}
+    arrays = {stem + end: array for end, array in arrays.items()}
     arrays["mlp.up_proj.weight"] = np.ones((128, 128), np.float16)
     layouts.save(tmp_path / "model.safetensors", arrays, exl3.types_of(arrays))
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    with pytest.raises(EngineError, match=r"up_proj.* is not in EXL3, but mlp.gate_proj is"):
+    with pytest.raises(EngineError, match=message):
         open_checkpoint(str(tmp_path))
 
 
