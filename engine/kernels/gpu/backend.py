@@ -157,7 +157,11 @@ class GpuOps:
         return decode
 
     def kv_pages(self, pages: int, heads: Heads | LatentHeads | Pooling) -> torch.Tensor:
-        self._kv.append(self.allocate((pages, PAGE_TOKENS * heads.token_bytes // 2), "float16"))
+        if isinstance(heads, Pooling):
+            halves = heads.page_keys * heads.size
+        else:
+            halves = PAGE_TOKENS * heads.token_bytes // 2
+        self._kv.append(self.allocate((pages, halves), "float16"))
         return self._kv[-1]
 
     # Working memory
