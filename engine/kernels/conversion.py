@@ -159,8 +159,8 @@ def _runs(span: range, size: int) -> Iterator[tuple[int, range, slice]]:
 def _mapped(recipe: Mapped, rows: range, columns: range) -> np.ndarray:
     values = read_floats(_window(recipe.source, rows, columns))
     if recipe.function == "x / sqrt(n)":
-        return values / np.float32(recipe.source.shape[-1] ** 0.5)
-    return 1 + values if recipe.function == "1 + x" else -np.exp(values)
+        return np.asarray(values / np.float32(recipe.source.shape[-1] ** 0.5))
+    return np.asarray(1 + values if recipe.function == "1 + x" else -np.exp(values))
 
 
 def _check(matrix: StoredTensor, in_range: bool) -> None:

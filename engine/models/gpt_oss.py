@@ -33,10 +33,11 @@ class _GptOssParts(Parts):
         else:  # where the rows of gate and up alternate
             both = self._matrices("gate_up", layer, count, 2 * width, hidden)
             stacks = *_alternate(both), self._matrices("down", layer, count, hidden, width)
-            weights = ExpertWeights(*(self.tensors.quantised(s).split(count) for s in stacks))
+            gate, up, down = (self.tensors.quantised(each).split(count) for each in stacks)
+            weights = ExpertWeights(gate, up, down)
             bias = take("ffn_gate_up_exps.bias", layer, (count, 2 * width))
             biases = _alternate(replace(bias, shape=(2 * count * width, 1)))
-        vectors = ExpertVectors(*biases, self._biases("down", layer, count, hidden))
+        vectors = ExpertVectors(biases[0], biases[1], self._biases("down", layer, count, hidden))
         return replace(weights, activation=Activation(gain, limit=limit, shift=1), vectors=vectors)
 
     def _biases(self, name: str, layer: int, count: int, size: int) -> StoredTensor:
