@@ -1,6 +1,6 @@
 """KL divergence and speed of each cache mode on the CPU. Run from the checkout:
 
-python -m benchmarks.cache_modes divergence MODEL [--peer]
+python -m benchmarks.cache_modes divergence MODEL
 python -m benchmarks.cache_modes speed MODEL [--threads N]
 """
 
@@ -24,7 +24,6 @@ from engine.runtime.step import Span
 from engine.text import load_tokenizer
 
 MODES = "8,8", "7,7", "6,6", "6,4", "5,5", "4,4", "3,3", "2,2"
-PEER_TYPES = "Q8_0", "Q5_0", "Q4_0"
 PROMPT, REPLY = 64, 16
 
 Logits = Callable[[list[int]], np.ndarray]
@@ -37,29 +36,13 @@ def windlass(decoder: Decoder, mode: CacheMode, args: argparse.Namespace) -> Log
     return lambda ids: runner.step([Span(ids, 0, range(plan.kv_pages), len(ids))]).copy()
 
 
-def llama_cpp(kind: str, args: argparse.Namespace) -> Logits:
-    import llama_cpp as ll
-
-    number = getattr(ll, f"GGML_TYPE_{kind}")
-    cache = {"type_k": number, "type_v": number, "flash_attn": True, "n_ctx": args.length}
-    threads = {"n_threads": args.threads, "n_threads_batch": args.threads}
-    model = ll.Llama(args.model, logits_all=True, verbose=False, **cache, **threads)
-
-    def logits(ids: list[int]) -> np.ndarray:
-        model.reset()
-        model.eval(ids)
-        return np.array(model.scores[: len(ids)])
-
-    return logits
-
-
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     logits = logits - logits.max(-1, keepdims=True)
     return np.asarray(logits - np.log(np.exp(logits).sum(-1, keepdims=True, dtype=float)), "f4")
 
 
 def divergence(decoder: Decoder, args: argparse.Namespace) -> Iterator[str]:
-    """From the same engine with 16-bit KV, on the longest chapters of Python's reference."""
+    """From 16-bit KV, on the longest chapters of Python's reference."""
     tokenizer = load_tokenizer(open_checkpoint(args.model))
     chapters = sorted(set(topics.values()), key=len, reverse=True)[: args.passages]
     passages = [tokenizer.encode(each)[: args.length] for each in chapters]
@@ -74,10 +57,6 @@ def divergence(decoder: Decoder, args: argparse.Namespace) -> Iterator[str]:
     truth = predict(windlass(decoder, UNQUANTISED, args))
     for mode in map(read_cache_mode, args.modes):
         yield f"{mode}: {compare(truth, predict(windlass(decoder, mode, args)))}"
-    if args.peer:
-        truth = predict(llama_cpp("F16", args))
-        for kind in PEER_TYPES:
-            yield f"llama.cpp {kind}: {compare(truth, predict(llama_cpp(kind, args)))}"
 
 
 def speed(decoder: Decoder, args: argparse.Namespace) -> Iterator[str]:
@@ -113,7 +92,6 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=32768, help="for speed")
     parser.add_argument("--passages", type=int, default=2)
     parser.add_argument("--length", type=int, default=1024, help="of a passage")
-    parser.add_argument("--peer", action="store_true", help="llama.cpp's divergence too")
     args = parser.parse_args()
     for line in measures[args.measure](build_decoder(open_checkpoint(args.model)), args):
         print(line, flush=True)

@@ -12,8 +12,10 @@ constexpr int kMaxQueryRows = 128;  // in one AttentionTask
 constexpr int kNoWindow = 1 << 30;
 
 // Of a page's rows of one size. `row_bytes` in engine/kernels/cache_mode.py is its twin.
-[[gnu::always_inline]] constexpr int table_bytes(int size, int bits) {
-  return kPageTokens * (bits == 16 || size == 0 ? 2 * size : 2 + (size + 31) / 32 * 4 * bits);
+[[gnu::always_inline]] constexpr int table_bytes(int size, int bits, bool anchored = false) {
+  if (bits == 16 || size == 0) return kPageTokens * 2 * size;
+  const int units = (size + 31) / 32;
+  return kPageTokens * (2 + units * 4 * bits + (anchored ? 2 + units : 0));
 }
 
 // A page of one KV head is a table of keys as [key_columns][kPageTokens], then one of values as
@@ -27,6 +29,7 @@ struct KvHead {
   bool latent;
   const int32_t* pages;                // one sequence's
   int key_bits = 16, value_bits = 16;  // of the two tables
+  bool anchored = false;               // of the first
 
   [[gnu::always_inline]] int value_columns() const {
     return latent && value_bits == 16 ? key_size : value_size;
@@ -34,8 +37,11 @@ struct KvHead {
   [[gnu::always_inline]] int key_columns() const {
     return latent ? key_size - value_columns() : key_size;
   }
+  [[gnu::always_inline]] int key_bytes() const {
+    return table_bytes(key_columns(), key_bits, anchored);
+  }
   [[gnu::always_inline]] int page_bytes() const {
-    return table_bytes(key_columns(), key_bits) + table_bytes(value_columns(), value_bits);
+    return key_bytes() + table_bytes(value_columns(), value_bits);
   }
 };
 
@@ -58,10 +64,12 @@ struct AttentionTask {
 
 struct AttentionKernels {
   // Slots of a quantised page share bytes, so only one thread at a time may write to a head's.
+  // It must write the first slot first.
   void (*store_kv)(const KvHead&, int position, const float* key, const float* value);
   // A quantised latent comes as `hadamard` left it, and the rotated key as it was.
   void (*load_latent)(const KvHead&, int position, float* out);
-  // Adjacent positions, which lie within one page on either side. Both have the same bits.
+  // Adjacent positions, which lie within one page on either side. Both have the same bits, and no
+  // anchor.
   void (*copy_kv)(const KvHead& from, int position, int count, const KvHead& to, int place);
   void (*hadamard)(float* x, int size);
   void (*attend)(AttentionTask&);

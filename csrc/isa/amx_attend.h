@@ -94,7 +94,10 @@ class AmxAttention {
       Words* out = key_squares(at + slot) + (kv_.key_size - size) / 2;
       const Floats scales = sizeof(T) == 1 ? load<Floats>(memory_.table.scales() + slot) : Floats{};
       const auto column = [&](int i) INLINED {
-        return rounded_top(scaled(keys + i * kPageTokens + slot, scales));
+        const Floats own = scaled(keys + i * kPageTokens + slot, scales);
+        if (sizeof(T) > 1 || !kv_.anchored) return rounded_top(own);
+        const OpenTable& table = memory_.table;
+        return rounded_top(fma(load<Floats>(table.shares() + slot), splat(table.anchor()[i]), own));
       };
       for (int i = 0; i < size; i += 2) out[i / 2] = pair_tops(column(i), column(i + 1));
     }

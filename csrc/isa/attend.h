@@ -194,6 +194,9 @@ class PanelAttention {
     if (!table.quantised()) return;
     __builtin_prefetch(table.data);
     __builtin_prefetch(table.data + 64);
+    for (int i = 0; table.anchored && i < kPageTokens + table.size; i += 32) {
+      __builtin_prefetch(table.shares() + i);
+    }
   }
 
   // `out` gets the products of some columns of the queries with transposed keys.
@@ -225,8 +228,18 @@ class PanelAttention {
       multiply_keys(queries + shared, rows, keys, own, memory_.keys.scales(), during_keys_,
                     shared ? memory_.rotated_scores : memory_.scores);
     });
+    for (int r = 0; kv_.anchored && r < rows; ++r)
+      add_anchor(memory_.queries[first + r], memory_.scores[r]);
     if (shared)
       scale_into(memory_.rotated_scores[0], 1, true, rows * kPageTokens, memory_.scores[0]);
+  }
+
+  INLINE void add_anchor(const float* query, float* scores) const {
+    Floats products{};
+    for (int i = 0; i < kv_.key_size; i += kLanes) {
+      products = fma(load<Floats>(query + i), load<Floats>(memory_.keys.anchor() + i), products);
+    }
+    scale_into(memory_.keys.shares(), sum_lanes(products), true, kPageTokens, scores);
   }
 
   INLINE void weigh(int first, int rows, int position) {

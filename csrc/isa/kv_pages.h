@@ -4,6 +4,7 @@
 // table's values. Eight bits are int8. Fewer lie in planes of 4, 2 and 1 bits, low bits first. A
 // plane of n bytes has element e in byte e % n, as field e / n, so that whole vectors unpack with a
 // shift and a mask. Slots may thus share bytes: only one thread at a time may write to a table.
+// An anchored table ends with a float16 share for each slot, and the anchor in float16.
 #pragma once
 
 #include "csrc/attention_kernels.h"
@@ -15,10 +16,13 @@ struct Table {
   uint8_t* data;
   int size, bits;
   bool transposed;  // [size][kPageTokens], and not [kPageTokens][size]
+  bool anchored = false;
 
   INLINE bool quantised() const { return bits < 16; }
   INLINE Half* halves() const { return reinterpret_cast<Half*>(data); }
   INLINE uint8_t* planes() const { return data + kPageTokens * sizeof(Half); }
+  INLINE Half* shares() const { return reinterpret_cast<Half*>(data + table_bytes(size, bits)); }
+  INLINE Half* anchor() const { return shares() + kPageTokens; }
   INLINE int top() const { return min((1 << bits) - 1, 254); }
 };
 
@@ -28,12 +32,11 @@ INLINE uint8_t* page_at(const KvHead& kv, int position) {
 }
 
 INLINE Table keys_at(const KvHead& kv, int position) {
-  return {page_at(kv, position), kv.key_columns(), kv.key_bits, true};
+  return {page_at(kv, position), kv.key_columns(), kv.key_bits, true, kv.anchored};
 }
 
 INLINE Table values_at(const KvHead& kv, int position) {
-  return {page_at(kv, position) + table_bytes(kv.key_columns(), kv.key_bits), kv.value_columns(),
-          kv.value_bits, false};
+  return {page_at(kv, position) + kv.key_bytes(), kv.value_columns(), kv.value_bits, false};
 }
 
 // Between a key or query as it is, and as the tables have it. Either way.
@@ -109,11 +112,28 @@ inline void get_codes(const Table& table, int slot, uint8_t* __restrict codes) {
   });
 }
 
+// Leaves in `x` what its share of the anchor does not explain.
+inline void subtract_anchor(const Table& table, int slot, float* x) {
+  Floats products{}, squares{};
+  for (int i = 0; i < table.size; i += kLanes) {
+    if (slot == 0) store(table.anchor() + i, saturated_halves(load<Floats>(x + i)));
+    const Floats anchor = floats_at(table.anchor() + i);
+    products = fma(anchor, load<Floats>(x + i), products);
+    squares = fma(anchor, anchor, squares);
+  }
+  const Halves share = saturated_halves(splat(sum_lanes(products) / (sum_lanes(squares) + 1e-30f)));
+  table.shares()[slot] = share[0];
+  for (int i = 0; i < table.size; i += kLanes) {
+    store(x + i, load<Floats>(x + i) - to_floats(share) * floats_at(table.anchor() + i));
+  }
+}
+
 inline void quantise_row(const Table& table, int slot, const float* row) {
   const int size = table.size, top = table.top();
   float x[kMaxLatentRow];
   __builtin_memcpy(x, row, size * sizeof(float));
   hadamard(x, size);
+  if (table.anchored) subtract_anchor(table, slot, x);
   Floats peaks{}, squares{}, products{};
   for (int i = 0; i < size; i += kLanes) {
     const Floats each = load<Floats>(x + i);
@@ -257,6 +277,9 @@ class OpenTable {
     for (int slot = 0; slot < kPageTokens; slot += kLanes) {
       store(scales_ + slot, floats_at(table.halves() + slot) * unit_of(table));
     }
+    for (int i = 0; table.anchored && i < kPageTokens + table.size; i += kLanes) {
+      store(shares_ + i, floats_at(table.shares() + i));
+    }
     elements_ = table.planes();
     if (table.bits == 8) return;
     with_constant<6>(table.bits - 1, [&]<int kLess>() INLINED {
@@ -275,10 +298,13 @@ class OpenTable {
   // Null for float16. Those of slots that were never written may be anything.
   INLINE const float* scales() const { return quantised_ ? scales_ : nullptr; }
   INLINE float row_scale(int slot) const { return scales_[slot]; }
+  // Of an anchored table.
+  INLINE const float* shares() const { return shares_; }
+  INLINE const float* anchor() const { return shares_ + kPageTokens; }
 
  private:
   alignas(64) int8_t unpacked_[kMaxLatentRow * kPageTokens];
-  float scales_[kPageTokens];
+  float scales_[kPageTokens], shares_[kPageTokens + kMaxHeadSize];
   const void* elements_;
   bool quantised_;
 };

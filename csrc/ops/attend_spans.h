@@ -31,12 +31,14 @@ struct KvCache {
   int heads, key_size, value_size;
   bool latent;
   int window = kNoWindow;
-  int key_bits = 16, value_bits = 16;  // as in KvHead
+  int key_bits = 16, value_bits = 16;  // these three as in KvHead
+  bool anchored = false;
 
   // Whether the pages have just the room that the rest calls for.
   bool is_consistent() const {
     const auto known = [](int bits) { return bits == 16 || (bits >= 2 && bits <= 8); };
-    const KvHead head{nullptr, 0, key_size, value_size, latent, nullptr, key_bits, value_bits};
+    const KvHead head{nullptr, 0,        key_size,   value_size, latent,
+                      nullptr, key_bits, value_bits, anchored};
     return known(key_bits) && known(value_bits) &&
            pages.width * sizeof(Half) == size_t(heads) * head.page_bytes();
   }
@@ -49,7 +51,8 @@ struct KvCache {
             latent,
             batch.page_table[batch.sequence[token]],
             key_bits,
-            value_bits};
+            value_bits,
+            anchored};
   }
 };
 

@@ -11,7 +11,8 @@ void attention(Processor& cpu, Output qkv, const Heads& heads, Rows<Half> kv, co
           "heads must come in equal groups, with a size that is a multiple of 16 up to 512");
   const auto [key_bits, value_bits] = heads.cache_bits;
   const int window = heads.window ? heads.window : kNoWindow;
-  const KvCache cache{kv, heads.kv, size, size, false, window, key_bits, value_bits};
+  const bool anchored = key_bits < 8 && !batch.selected_group;  // as CacheMode.anchors has it
+  const KvCache cache{kv, heads.kv, size, size, false, window, key_bits, value_bits, anchored};
   require(qkv.width == (heads.queries + (heads.keys_are_values ? 1 : 2) * heads.kv) * size &&
               out.is(tokens, heads.queries * size) && cache.is_consistent() &&
               heads.query_norm.size() == heads.key_norm.size() &&

@@ -7,6 +7,9 @@ makes a step wider than `widest_step` allows. A level is worth (2 * level - top)
 row's float16 scale, which is fitted so that the row's product with its original stays the same:
 rounding then adds noise to a score, and does not shrink it.
 
+A head's keys mostly point one way. So a page may keep its first key in float16, as an anchor. Each
+key is then a float16 share of that, by projection, and only the rest is rounded.
+
 Kernels transform queries and results instead of undoing the transform of every cached row.
 """
 
@@ -26,10 +29,11 @@ def top_level(bits: int) -> int:
     return min(2**bits - 1, 254)
 
 
-def row_bytes(size: int, bits: int) -> int:
+def row_bytes(size: int, bits: int, anchored: bool = False) -> int:
     if bits == FLOAT16 or size == 0:
         return 2 * size
-    return 2 + -(-size // 32) * 4 * bits
+    units = -(-size // 32)
+    return 2 + units * 4 * bits + (2 + units if anchored else 0)
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,14 @@ class CacheMode:
         """For the small rotated key beside a latent, which alone tells positions apart."""
         return max(self.keys, 8)
 
-    def head_bytes(self, size: int) -> int:
+    def anchors(self, selected_group: int) -> bool:
+        """Whether a KV head's pages have one. Selected rows would each need another page's."""
+        return self.keys < 8 and not selected_group
+
+    def head_bytes(self, size: int, selected_group: int) -> int:
         """Of one token in one KV head."""
-        return row_bytes(size, self.keys) + row_bytes(size, self.values)
+        keys = row_bytes(size, self.keys, self.anchors(selected_group))
+        return keys + row_bytes(size, self.values)
 
     def latent_bytes(self, latent: int, rotated: int) -> int:
         return row_bytes(latent, self.keys) + row_bytes(rotated, self.rotated_bits)

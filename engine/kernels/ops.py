@@ -104,7 +104,7 @@ class Heads:
 
     @property
     def token_bytes(self) -> int:
-        return self.kv * self.cache.head_bytes(self.size)
+        return self.kv * self.cache.head_bytes(self.size, self.selected_group)
 
     @property
     def row_width(self) -> int:

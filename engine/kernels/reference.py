@@ -14,7 +14,7 @@ import numpy as np
 from engine.formats import FORMATS, OWN_FORMATS, TRELLIS_BLOCK, Format, TrellisFormat, decode_own
 from engine.kernels import trellis
 from engine.kernels.cache_mode import FLOAT16, top_level, widest_step
-from engine.kernels.ops import Gating, LatentHeads
+from engine.kernels.ops import PAGE_TOKENS, Gating, LatentHeads
 from engine.weights import StoredTensor, Trellis
 
 # Where a block keeps its float16 scales, each with the factor that centres the weights on zero.
@@ -154,8 +154,8 @@ def rotate(x: np.ndarray, frequencies: Sequence[float], interleaved: bool) -> np
     return out
 
 
-def cached(rows: np.ndarray, bits: int) -> np.ndarray:
-    """Keys, values or latents, as they come back from KV with so many bits."""
+def cached(rows: np.ndarray, bits: int, anchored: bool = False) -> np.ndarray:
+    """A sequence's keys, values or latents, as they come back from KV with so many bits."""
     size = rows.shape[-1]
     if bits == FLOAT16 or size == 0:
         return rows
@@ -163,13 +163,19 @@ def cached(rows: np.ndarray, bits: int) -> np.ndarray:
     while len(transform) < size:
         transform = np.kron(transform, [[1, 1], [1, -1]]) / math.sqrt(2)
     x, top = rows @ transform, top_level(bits)
+    known = np.zeros_like(x)
+    if anchored:
+        anchors = x[np.arange(len(x)) // PAGE_TOKENS * PAGE_TOKENS].astype("f2").astype(float)
+        shares = (x * anchors).sum(-1) / (np.square(anchors).sum(-1) + 1e-30)
+        known = shares.astype("f2")[..., None] * anchors
+    x = x - known
     squares = np.square(x).sum(-1, keepdims=True)
     step = np.abs(x).max(-1, keepdims=True) * 2 / (top + 1)
     if widest_step(bits):
         step = np.minimum(step, widest_step(bits) * np.sqrt(squares / size))
     levels = np.clip(np.rint(x / (step + 1e-30) + top / 2), 0, top) - top / 2
     scales = squares / ((x * levels).sum(-1, keepdims=True) + 1e-30)
-    return np.asarray(levels * scales @ transform)
+    return np.asarray((known + levels * scales) @ transform)
 
 
 def attend(

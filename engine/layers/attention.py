@@ -58,9 +58,8 @@ class Attention:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return (
-            self.kv_heads * self.cache.head_bytes(self.head_size) + self.indexer.kv_bytes_per_token
-        )
+        each = self.cache.head_bytes(self.head_size, self.indexer.group)
+        return self.kv_heads * each + self.indexer.kv_bytes_per_token
 
     @property
     def inputs(self) -> tuple[Linear, ...]:

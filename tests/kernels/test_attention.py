@@ -70,13 +70,14 @@ def attend(qkv, heads, frequencies):
         q = reference.rms_norm(q, heads.query_norm, EPS)
         k = reference.rms_norm(k, heads.key_norm, EPS)
     q, k = (reference.rotate(x, frequencies, heads.interleaved) for x in (q, k))
-    k, v = reference.cached(k, heads.cache.keys), reference.cached(v, heads.cache.values)
+    k = reference.cached(k, heads.cache.keys, heads.cache.anchors(0))
+    v = reference.cached(v, heads.cache.values)
     return reference.attend(q, k, v, heads.scale, heads.window, heads.sinks)
 
 
-def grouped_error(bench, heads, sequences):
+def grouped_error(bench, heads, sequences, mean=0):
     """The vectors in `heads` are numpy arrays."""
-    qkv = bench.normal(2, sequences.length, heads.row_width)
+    qkv = bench.normal(2, sequences.length, heads.row_width) + mean
     expected = np.stack([attend(each, heads, sequences.rotary.frequencies) for each in qkv])
     vectors = {k: bench.put(v) for k, v in vars(heads).items() if isinstance(v, np.ndarray)}
     return sequences.worst_error(bench.ops.attention, [qkv], replace(heads, **vectors), expected)

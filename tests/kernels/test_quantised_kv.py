@@ -21,19 +21,35 @@ def test_rounding_is_near_a_gaussians_best_with_or_without_outliers(bits):
         rows[:, 5] *= 40
 
 
+def test_an_anchor_takes_what_keys_have_in_common_and_never_harms():
+    rng = np.random.default_rng(0)
+    for mean, gain in (0, 1), (3 * rng.standard_normal(64), 4):
+        keys = rng.standard_normal((256, 64)) + mean
+        plain, anchored = (np.var(reference.cached(keys, 4, each) - keys) for each in (False, True))
+        assert anchored < plain / gain
+
+
 def tolerance(bench, bits, size):
     """A value halfway between two levels may go either way."""
     return (3e-2 if bench.on_amx else 5e-3) + 6 / 2**bits / size**0.5
 
 
 def check_grouped(bench, heads, steps):
-    error = grouped_error(bench, heads, Sequences(bench, steps, 16, heads.window))
+    # Keys with much in common, on which a wrong anchor would show.
+    mean = bench.normal(heads.row_width) * (
+        np.arange(heads.row_width) >= heads.queries * heads.size
+    )
+    error = grouped_error(bench, heads, Sequences(bench, steps, 16, heads.window), 2 * mean)
     assert error < tolerance(bench, min(heads.cache.keys, heads.cache.values), heads.size)
 
 
 @pytest.mark.parametrize(
     ("size", "bits", "steps"),
-    [(64, (6, 4), [(66, 1), (2, 1)]), (48, (8, 3), [(17, 0), (1, 1)]), (16, (16, 7), [(9, 1)])],
+    [
+        (64, (6, 4), [(62, 1), (4, 2), (9, 0)]),
+        (48, (8, 3), [(17, 0), (1, 1)]),
+        (16, (16, 7), [(9, 1)]),
+    ],
 )
 def test_grouped_heads(bench, size, bits, steps):
     check_grouped(bench, Heads(2, 2 - size // 64, size, 0.2, False, cache=CacheMode(*bits)), steps)

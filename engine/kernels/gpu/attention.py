@@ -12,7 +12,14 @@ import triton
 import triton.language as tl
 
 from engine.kernels.cache_mode import UNQUANTISED
-from engine.kernels.gpu.kv_tables import encode, load_table, spread, store_encoded, table_halves
+from engine.kernels.gpu.kv_tables import (
+    encode,
+    load_anchors,
+    load_table,
+    spread,
+    store_encoded,
+    table_halves,
+)
 from engine.kernels.gpu.launch import Launch, launch
 from engine.kernels.gpu.memory import Workspace
 from engine.kernels.gpu.operands import Operand, store_operand, to_half
@@ -57,12 +64,18 @@ class Shape:
     key_bits: int
     value_bits: int
     quantised: bool
+    anchored: bool
 
     @staticmethod
     def of(h: Heads, angles: int) -> "Shape":
         rotary, first_value = h.rotary or range(angles), h.row_width // h.size - h.kv
         sizes = h.queries, h.kv, h.size, len(rotary) // 2, h.interleaved
-        cache = h.cache.keys, h.cache.values, h.cache != UNQUANTISED
+        cache = (
+            h.cache.keys,
+            h.cache.values,
+            h.cache != UNQUANTISED,
+            h.cache.anchors(h.selected_group),
+        )
         return Shape(*sizes, h.window, h.norms_values, first_value, rotary.start, angles, *cache)
 
 
@@ -95,7 +108,9 @@ def _place(
 ) -> tl.tuple:
     """The table and the slots of a head's keys, so many places after this index of a sequence."""
     if S.quantised:
-        BOTH: tl.constexpr = table_halves(S.size, S.key_bits) + table_halves(S.size, S.value_bits)
+        BOTH: tl.constexpr = table_halves(S.size, S.key_bits, S.anchored) + table_halves(
+            S.size, S.value_bits
+        )
         place = kv + (page.to(tl.int64) * S.kv + head) * BOTH, index % PAGE.value + onward
     else:
         row = (page.to(tl.int64) * (2 * S.kv) + head) * PAGE + index % PAGE.value
@@ -105,7 +120,7 @@ def _place(
 
 @triton.jit
 def _values_table(keys: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return keys + table_halves(S.size, S.key_bits) * (1 if S.quantised else S.kv)
+    return keys + table_halves(S.size, S.key_bits, S.anchored) * (1 if S.quantised else S.kv)
 
 
 @triton.jit
@@ -124,14 +139,33 @@ def _prepared(
 
 
 @triton.jit
-def _new_rows(x: Projected, token: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tuple:
+def _anchors(
+    x: Projected,
+    sequence: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    place: tl.tuple,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Of some tokens' pages. Those that this step adds may not have been stored yet."""
+    first = token - place[1]
+    new = tl.load(sequence + first, first >= 0, -1) == tl.load(sequence + token)
+    keys = _prepared(x, tl.maximum(first, 0), S.queries + head, x.key_norm, S)
+    older = load_anchors(place[0], ~new, S.size, S.key_bits)
+    return tl.where(new[:, None], to_half(spread(keys, S.size, S.key_bits)), older)
+
+
+@triton.jit
+def _new_rows(
+    x: Projected, token: tl.tensor, head: tl.tensor, anchors: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
     """One KV head's keys and values for some of the step's tokens, encoded."""
     values = load_rows(_start(x, token, S.first_value + head, S), None, S.size)
     if S.norms_values:
         values = values.to(tl.float32)
         values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / S.size + x.eps)
     keys = _prepared(x, token, S.queries + head, x.key_norm, S)
-    return encode(keys, S.size, S.key_bits), encode(values, S.size, S.value_bits)
+    return encode(keys, S.size, S.key_bits, anchors), encode(values, S.size, S.value_bits)
 
 
 @triton.jit
@@ -153,7 +187,7 @@ def _store(place: tl.tuple, rows: tl.tuple, wanted: tl.tensor, S: tl.constexpr) 
 
 @triton.jit
 def _load(place: tl.tuple, wanted: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    keys = load_table(place[0], place[1], wanted, S.size, S.key_bits)
+    keys = load_table(place[0], place[1], wanted, S.size, S.key_bits, S.anchored)
     return keys, load_table(_values_table(place[0], S), place[1], wanted, S.size, S.value_bits)
 
 
@@ -231,7 +265,9 @@ def store_kv_kernel(
     rows = tl.minimum(token, stop - 1)
     own = tl.load(index + rows)
     page = tl.load(table + tl.load(sequence + rows) * table_width + own // PAGE)
-    _store(_place(kv, page, head, own, 0 * own, S), _new_rows(x, rows, head, S), token < stop, S)
+    place = _place(kv, page, head, own, 0 * own, S)
+    anchors = _anchors(x, sequence, rows, head, place, S) if S.anchored else None
+    _store(place, _new_rows(x, rows, head, anchors, S), token < stop, S)
 
 
 @triton.jit(do_not_specialize=["start", "stop", *BATCH])
@@ -315,7 +351,13 @@ def decode_kernel(
             place = _place(kv, tl.load(pages + last // PAGE), kv_head, last, 0 * back, S)
             await_inputs()
             floats = _queries(x, token + 0 * member, head, S)
-            keys, values = _new_rows(x, tl.maximum(token - back, 0), kv_head, S)
+            anchors = None
+            if S.anchored:
+                own = tl.where(new, back, 0)
+                page = tl.load(pages + (last - own) // PAGE)
+                places = _place(kv, page, kv_head, last - own, 0 * own, S)
+                anchors = _anchors(x, sequence, token - own, kv_head, places, S)
+            keys, values = _new_rows(x, tl.maximum(token - back, 0), kv_head, anchors, S)
             _store(place, (keys, values), back == 0, S)
             # Another sequence may hold a NaN.
             recent = keys[0], tl.where(new[:, None], values[0], 0.0)
