@@ -119,7 +119,7 @@ def main():
                 kernel = check_fits(launch)
                 print(f"sm_{capability} {kernel.name} {detail} {model} {tokens}", flush=True)
                 changes = kernel.asm["ttgir"].count("convert_layout")
-                assert changes <= MOST_LAYOUT_CHANGES or kernel.name.endswith("chunks_kernel")
+                assert changes <= MOST_LAYOUT_CHANGES or kernel.name == "delta_chunks_kernel"
         for launch in cache_launches():
             print(f"sm_{capability} {check_fits(launch).name}", flush=True)
     check_that_a_stack_keeps_its_formats_apart(catalogue)

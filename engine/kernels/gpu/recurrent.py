@@ -18,14 +18,12 @@ from engine.kernels.gpu.tiles import ceil_div
 from engine.kernels.ops import SMALL_STEP, Batch, DeltaHeads, StatePass
 
 _PASS = tl.constexpr(len(StatePass._fields))
-_LEVELS = tl.constexpr(5)
-_CHUNK = tl.constexpr(2**_LEVELS.value)
+_LEVELS = tl.constexpr(5)  # a chunk has two to the power of this many tokens
 # A program's share of a head's value columns.
 _STEP_STRIP, _CHUNK_STRIP = tl.constexpr(16), tl.constexpr(32)
 _ROW_TOKENS = 8
 # With a decay by column. Half a chunk's decay, squared, must be a float32.
 _COLUMN_LEVELS = tl.constexpr(4)
-_COLUMN_CHUNK = tl.constexpr(2**_COLUMN_LEVELS.value)
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,10 @@ class Shape:
     slot: int
     sigmoid_gates: bool
     least_decay: float
+
+    @property
+    def chunk(self) -> int:
+        return 1 << int((_COLUMN_LEVELS if self.least_decay else _LEVELS).value)
 
 
 @triton.jit
@@ -181,6 +183,88 @@ def _inverse(lower: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _store_reads(
+    reads: tl.tensor,
+    read: tl.tensor,
+    token: tl.tensor,
+    live: tl.tensor,
+    values: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    at = (token[None, :] * S.values - 2 * S.keys) * S.size + values[:, None]
+    tl.store(reads + at, to_half(read), live[None, :])
+
+
+@triton.jit
+def _chunk(
+    state: tl.tensor,
+    buffers: tl.tuple,
+    strip: tl.tuple,
+    token: tl.tensor,
+    live: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Return the state after it. Its corrections to the state solve one triangular system."""
+    projected, decay, mixed, reads = buffers
+    head, queries, values = strip
+    i = tl.arange(0, token.shape[0])
+    rows = mixed + token * S.channels
+    query = tl.load(rows[:, None] + queries[None, :])
+    key = tl.load(rows[:, None] + S.keys * S.size + queries[None, :])
+    value = tl.load(rows[None, :] + values[:, None]).to(tl.float32)
+    written, fading = _rates(projected, decay, token, head, S)
+    written = tl.where(live, written, 0.0)
+    # Nothing is left after this much, and a larger sum would round the later terms away.
+    fading = tl.where(live, tl.where(fading < -30, -30.0, fading), 0.0)
+    faded, whole = tl.cumsum(fading, 0), tl.sum(fading, 0)
+    between = tl.exp(tl.minimum(faded[:, None] - faded[None, :], 0.0))
+    overlaps = tl.dot(key, key.T) * between * written[:, None]
+    inverse = _inverse(tl.where(i[:, None] > i[None, :], overlaps, 0.0), _LEVELS)
+    held, left = to_half(state), tl.exp(faded)[None, :]
+    errors = (value - left * tl.dot(held, key.T)) * written[None, :]
+    changes = tl.dot(to_half(errors), inverse.to(tl.float16).T)
+    scores = tl.where(i[:, None] >= i[None, :], tl.dot(query, key.T) * between, 0.0)
+    read = left * tl.dot(held, query.T) + tl.dot(to_half(changes), scores.to(tl.float16).T)
+    _store_reads(reads, read, token, live, values, S)
+    lasting = to_half(changes * tl.exp(whole - faded)[None, :])
+    return state * tl.exp(whole) + tl.dot(lasting, key)
+
+
+@triton.jit
+def _chunk_by_column(
+    state: tl.tensor,
+    buffers: tl.tuple,
+    strip: tl.tuple,
+    token: tl.tensor,
+    live: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """The same with a decay by column, which therefore goes into the products' operands."""
+    projected, decay, mixed, reads = buffers
+    head, queries, values = strip
+    i = tl.arange(0, token.shape[0])
+    written, fading = _column_rates(projected, decay, token, head, S)
+    written, fading = tl.where(live, written, 0.0), tl.where(live[:, None], fading, 0.0)
+    faded, whole = tl.cumsum(fading, 0), tl.sum(fading, 0)[None, :]
+    rows = mixed + token[:, None] * S.channels
+    query = tl.load(rows + queries[None, :]).to(tl.float32)
+    key = tl.load(rows + S.keys * S.size + queries[None, :]).to(tl.float32)
+    # The decay between two tokens, as two factors that are measured from the chunk's middle.
+    later, earlier = tl.exp(faded - whole / 2), (key * tl.exp(whole / 2 - faded)).T
+    overlaps = tl.dot(key * later, earlier) * written[:, None]
+    scores = tl.where(i[:, None] >= i[None, :], tl.dot(query * later, earlier), 0.0)
+    inverse = _inverse(tl.where(i[:, None] > i[None, :], overlaps, 0.0), _COLUMN_LEVELS)
+    held, left = to_half(state), tl.exp(faded)
+    errors = tl.load(rows.T + values[:, None]) - tl.dot(held, (key * left).to(tl.float16).T)
+    changes = to_half(tl.dot(to_half(errors * written[None, :]), inverse.to(tl.float16).T))
+    read = tl.dot(held, (query * left).to(tl.float16).T)
+    read += tl.dot(changes, scores.to(tl.float16).T)
+    _store_reads(reads, read, token, live, values, S)
+    lasting = (key * tl.exp(whole - faded)).to(tl.float16)
+    return state * tl.exp(whole) + tl.dot(changes, lasting)
+
+
+@triton.jit
 def delta_chunks_kernel(
     projected: tl.tensor,
     decay: tl.tuple,
@@ -190,80 +274,20 @@ def delta_chunks_kernel(
     reads: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """A chunk's corrections to the state solve one triangular system."""
+    CHUNK: tl.constexpr = S.chunk
     head, queries, values, places = _strip(_CHUNK_STRIP, S)
     start, stop, source, target, cut, spare = read_pass(passes, tl.program_id(1))
     state = tl.load(states + source.to(tl.int64) * S.slot + places, source >= 0, 0.0)
-    i = tl.arange(0, _CHUNK)
+    i = tl.arange(0, CHUNK)
     while start < stop:
-        end = tl.minimum(start + _CHUNK, tl.where(start < cut, cut, stop))
+        end = tl.minimum(start + CHUNK, tl.where(start < cut, cut, stop))
         # Rows past the end repeat the last, and neither write nor decay.
         live, token = start + i < end, tl.minimum(start + i, end - 1).to(tl.int64)
-        rows = mixed + token * S.channels
-        query = tl.load(rows[:, None] + queries[None, :])
-        key = tl.load(rows[:, None] + S.keys * S.size + queries[None, :])
-        value = tl.load(rows[None, :] + values[:, None]).to(tl.float32)
-        written, fading = _rates(projected, decay, token, head, S)
-        written = tl.where(live, written, 0.0)
-        # Nothing is left after this much, and a larger sum would round the later terms away.
-        fading = tl.where(live, tl.where(fading < -30, -30.0, fading), 0.0)
-        faded, whole = tl.cumsum(fading, 0), tl.sum(fading, 0)
-        between = tl.exp(tl.minimum(faded[:, None] - faded[None, :], 0.0))
-        overlaps = tl.dot(key, key.T) * between * written[:, None]
-        inverse = _inverse(tl.where(i[:, None] > i[None, :], overlaps, 0.0), _LEVELS)
-        held, left = to_half(state), tl.exp(faded)[None, :]
-        errors = (value - left * tl.dot(held, key.T)) * written[None, :]
-        changes = tl.dot(to_half(errors), inverse.to(tl.float16).T)
-        scores = tl.where(i[:, None] >= i[None, :], tl.dot(query, key.T) * between, 0.0)
-        read = left * tl.dot(held, query.T) + tl.dot(to_half(changes), scores.to(tl.float16).T)
-        at = (token[None, :] * S.values - 2 * S.keys) * S.size + values[:, None]
-        tl.store(reads + at, to_half(read), live[None, :])
-        lasting = to_half(changes * tl.exp(whole - faded)[None, :])
-        state = state * tl.exp(whole) + tl.dot(lasting, key)
-        if end == cut:
-            tl.store(states + spare.to(tl.int64) * S.slot + places, state)
-        start = end
-    tl.store(states + target.to(tl.int64) * S.slot + places, state)
-
-
-@triton.jit
-def column_chunks_kernel(
-    projected: tl.tensor,
-    decay: tl.tuple,
-    states: tl.tensor,
-    passes: tl.tensor,
-    mixed: tl.tensor,
-    reads: tl.tensor,
-    S: tl.constexpr,
-) -> None:
-    """The same with a decay by column, which therefore goes into the products' operands."""
-    head, queries, values, places = _strip(_CHUNK_STRIP, S)
-    start, stop, source, target, cut, spare = read_pass(passes, tl.program_id(1))
-    state = tl.load(states + source.to(tl.int64) * S.slot + places, source >= 0, 0.0)
-    i = tl.arange(0, _COLUMN_CHUNK)
-    while start < stop:
-        end = tl.minimum(start + _COLUMN_CHUNK, tl.where(start < cut, cut, stop))
-        live, token = start + i < end, tl.minimum(start + i, end - 1).to(tl.int64)
-        written, fading = _column_rates(projected, decay, token, head, S)
-        written, fading = tl.where(live, written, 0.0), tl.where(live[:, None], fading, 0.0)
-        faded, whole = tl.cumsum(fading, 0), tl.sum(fading, 0)[None, :]
-        rows = mixed + token[:, None] * S.channels
-        query = tl.load(rows + queries[None, :]).to(tl.float32)
-        key = tl.load(rows + S.keys * S.size + queries[None, :]).to(tl.float32)
-        # The decay between two tokens, as two factors that are measured from the chunk's middle.
-        later, earlier = tl.exp(faded - whole / 2), (key * tl.exp(whole / 2 - faded)).T
-        overlaps = tl.dot(key * later, earlier) * written[:, None]
-        scores = tl.where(i[:, None] >= i[None, :], tl.dot(query * later, earlier), 0.0)
-        inverse = _inverse(tl.where(i[:, None] > i[None, :], overlaps, 0.0), _COLUMN_LEVELS)
-        held, left = to_half(state), tl.exp(faded)
-        errors = tl.load(rows.T + values[:, None]) - tl.dot(held, (key * left).to(tl.float16).T)
-        changes = to_half(tl.dot(to_half(errors * written[None, :]), inverse.to(tl.float16).T))
-        read = tl.dot(held, (query * left).to(tl.float16).T)
-        read += tl.dot(changes, scores.to(tl.float16).T)
-        at = (token[None, :] * S.values - 2 * S.keys) * S.size + values[:, None]
-        tl.store(reads + at, to_half(read), live[None, :])
-        lasting = (key * tl.exp(whole - faded)).to(tl.float16)
-        state = state * tl.exp(whole) + tl.dot(changes, lasting)
+        buffers, strip = (projected, decay, mixed, reads), (head, queries, values)
+        if S.least_decay != 0:
+            state = _chunk_by_column(state, buffers, strip, token, live, S)
+        else:
+            state = _chunk(state, buffers, strip, token, live, S)
         if end == cut:
             tl.store(states + spare.to(tl.int64) * S.slot + places, state)
         start = end
@@ -326,8 +350,7 @@ def delta_rule(
         scan = launch(delta_step_kernel, grid, *scanned, S=shape, early=True)
     else:
         grid = reads.shape[1] // _CHUNK_STRIP.value, len(batch.spans)
-        chunks = column_chunks_kernel if times else delta_chunks_kernel
-        scan = launch(chunks, grid, *scanned, S=shape)
+        scan = launch(delta_chunks_kernel, grid, *scanned, S=shape)
     tiles = ceil_div(tokens, _ROW_TOKENS)
     convolved = projected, heads.convolution, states, batch.sequence, batch.passes, mixed, tokens
     normed = gates, reads, heads.norm, out, float(heads.eps), tokens
