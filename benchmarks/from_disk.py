@@ -103,6 +103,7 @@ def measure(model: Path, name: str, role: str) -> Row:
     evict(model)
     read, swapped = psutil.disk_io_counters(), psutil.swap_memory().sout
     (row,) = json_lines(*command(role))
+    row["prefill with loading"] = 1 / (1 / row["prefill"] + row["load_seconds"] / len(PROMPT))
     after = psutil.disk_io_counters()
     assert read and after
     print(
@@ -119,6 +120,8 @@ def compare(args: argparse.Namespace) -> None:
     evict(model)
     print(f"The disk's limit: {measure_disk(model, 5) / 1e9:.2f} GB/s", flush=True)
     whole = measure(model, "Windlass, with all of RAM", "windlass")
+    if "from disk" in whole["table"]:
+        raise SystemExit("The whole model must fit in RAM, for an output to compare with.")
     evict(model)
     with ballast():
         room = psutil.virtual_memory().available
@@ -127,7 +130,7 @@ def compare(args: argparse.Namespace) -> None:
         print(ours["table"])
         same = ours["output"] == whole["output"]
         print(f"Tokens and log-probabilities are {'unchanged' if same else 'DIFFERENT'}.")
-        best = {"prefill": 0.0, "decode": 0.0}
+        best = dict.fromkeys(("prefill", "decode", "prefill with loading"), 0.0)
         for setting in list(PEER_SETTINGS)[: args.peer_settings]:
             row = measure(model, f"llama.cpp {setting}", setting)
             best = {name: max(rate, row[name]) for name, rate in best.items()}

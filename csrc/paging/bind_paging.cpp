@@ -127,11 +127,6 @@ void bind_layer(nb::module_& module) {
 
 void bind_pager(nb::module_& module) {
   nb::class_<Pager> pager(module, "Pager", "csrc/paging/pager.h describes it, and its layers.");
-  nb::class_<Pager::Counts>(pager, "Counts")
-      .def_ro("uses", &Pager::Counts::uses)
-      .def_ro("hits", &Pager::Counts::hits)
-      .def_ro("bytes", &Pager::Counts::bytes)
-      .def_ro("waited", &Pager::Counts::waited);
   nb::class_<Pager::Piece>(pager, "Piece")
       .def_prop_ro("layer", [](const Pager::Piece& piece) { return piece.layer->number; })
       .def_ro("place", &Pager::Piece::place)
@@ -165,10 +160,9 @@ void bind_pager(nb::module_& module) {
           },
           "bank"_a, "first"_a, "sources"_a, "memory"_array, nb::rv_policy::reference_internal,
           nb::keep_alive<2, 1>(), nb::keep_alive<1, 5>())
-      .def("fill", &Pager::fill)
       .def("limit", &Pager::limit, "size"_a, WithoutGil())
       .def_prop_ro("bytes_in_use", &Pager::bytes_in_use)
-      .def("counts", &Pager::counts)
+      .def_prop_ro("bytes_read", &Pager::bytes_read)
       .def("read", &Pager::read, WithoutGil())
       .def("finish", &Pager::finish, "piece"_a, "error"_a)
       .def("close", &Pager::close);

@@ -1,9 +1,7 @@
 #include "csrc/paging/pager.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
-#include <ranges>
 #include <utility>
 
 namespace windlass {
@@ -14,8 +12,9 @@ using Lock = std::unique_lock<std::mutex>;
 
 // Large enough for a disk's full speed. A read cannot be called off, so a guess is no larger.
 constexpr size_t kPieceBytes = 2 << 20;
-// Guesses start only while fewer pieces than this are under way, or they would delay a step.
-constexpr int kShortQueue = 4;
+// Guesses start only while fewer pieces than this are under way, or wrong ones would delay a step.
+// Those of a sweep are seldom wrong, and a piece that is converted leaves the disk idle at times.
+constexpr int kShortQueue = 2, kLongQueue = 8;
 // Keeps clear of denormal numbers, which are slow.
 constexpr float kLeastAverage = 1e-12f;
 
@@ -41,6 +40,8 @@ void read_part(const Source& source, const Pager::Piece& piece) {
 bool is_here(const PagedLayer& layer, int place) {
   return place < layer.first || layer.experts[place].ready();
 }
+
+bool is_swept(const PagedLayer& layer) { return 4 * layer.queue.size() > layer.experts.size(); }
 
 bool has_unstarted(const PagedExpert& expert) {
   return expert.expected && (!expert.slot || expert.unstarted > 0);
@@ -75,8 +76,9 @@ PagedLayer& Pager::add_layer(ExpertBank& bank, int first, std::array<size_t, 3> 
   const Lock lock(mutex_);
   Shelf& shelf = shelves_.try_emplace(sizes, slot_bytes).first->second;
   shelf.add(memory);
-  layers_.push_back({*this, bank, static_cast<int>(layers_.size()), first, sizes,
-                     std::move(sources), shelf, std::vector<PagedExpert>(bank.size())});
+  const int number = static_cast<int>(layers_.size());
+  layers_.push_back({*this, bank, number, first, sizes, std::move(sources), shelf,
+                     std::vector(bank.size(), PagedExpert{number})});
   return *(bank.paged = &layers_.back());
 }
 
@@ -146,18 +148,10 @@ void Pager::guess(PagedLayer& layer, std::span<const int> places) {
   expect(layer, likely);
 }
 
-void Pager::fill() {
-  const Lock lock(mutex_);
-  filling_ = std::ranges::any_of(shelves_, [](auto& each) { return each.second.has_empty_slot(); });
-  next_filler_ = 0;
-  wake_a_reader();
-}
-
 void Pager::make_wanted(PagedLayer& layer, std::span<const int> places) {
   if (wanted_ && wanted_ != &layer) expect(*wanted_, {});
   std::erase(guessed_, &layer);
   wanted_ = &layer;
-  filling_ = false;
   expect(layer, places);
 }
 
@@ -191,13 +185,10 @@ std::vector<int> Pager::take(PagedLayer& layer, std::vector<int>& places, bool i
     return in_order ? here(places[0]) : std::ranges::any_of(places, here);
   };
   if (!over()) {
-    const auto start = std::chrono::steady_clock::now();
     awaited_ = places[0];
     wake_a_reader();
     arrival_.wait(lock, over);
     awaited_ = -1;
-    const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
-    counts_.waited += waited.count();
   }
   require(!closed_, "the pager is closed");
   if (!error_.empty()) throw platform::Error(error_);
@@ -209,8 +200,6 @@ std::vector<int> Pager::take(PagedLayer& layer, std::vector<int>& places, bool i
   for (const int place : taken) {
     if (place < layer.first) continue;
     PagedExpert& expert = layer.experts[place];
-    ++counts_.uses;
-    counts_.hits += !expert.fresh;
     expert.held = true;
     expert.expected = false;
     layer.shelf.set_fresh(expert, false);
@@ -248,9 +237,9 @@ size_t Pager::bytes_in_use() const {
   return bytes;
 }
 
-Pager::Counts Pager::counts() const {
+uint64_t Pager::bytes_read() const {
   const Lock lock(mutex_);
-  return counts_;
+  return bytes_read_;
 }
 
 // Reading
@@ -262,10 +251,14 @@ void Pager::wake_a_reader() {
              return has_unstarted(layer->experts[place]);
            });
   };
-  const bool has_room = reading_ < kShortQueue;
-  if (has_work(wanted_) || (has_room && (filling_ || std::ranges::any_of(guessed_, has_work)))) {
-    work_.notify_one();
-  }
+  const auto has_guess = [&](PagedLayer* layer) {
+    return may_guess_for(*layer) && has_work(layer);
+  };
+  if (has_work(wanted_) || std::ranges::any_of(guessed_, has_guess)) work_.notify_one();
+}
+
+bool Pager::may_guess_for(const PagedLayer& layer) const {
+  return reading_ < (is_swept(layer) || !layer.sources[0].file ? kLongQueue : kShortQueue);
 }
 
 std::optional<Pager::Piece> Pager::start_next() {
@@ -276,7 +269,7 @@ std::optional<Pager::Piece> Pager::start_next() {
       if (!has_unstarted(expert) || !(urgent || expert.fresh || layer.shelf.may_read_ahead())) {
         continue;
       }
-      if (auto piece = start(layer, place, urgent ? Eviction::kAnybody : Eviction::kUnexpected)) {
+      if (auto piece = start(layer, place, urgent)) {
         layer.shelf.set_fresh(expert, true);
         return piece;
       }
@@ -285,37 +278,22 @@ std::optional<Pager::Piece> Pager::start_next() {
   };
   if (!error_.empty()) return std::nullopt;
   if (auto piece = wanted_ ? start_expected(*wanted_) : std::nullopt) return piece;
-  if (reading_ >= kShortQueue) return std::nullopt;
   for (PagedLayer* layer : guessed_) {
-    if (auto piece = start_expected(*layer)) return piece;
+    if (auto piece = may_guess_for(*layer) ? start_expected(*layer) : std::nullopt) return piece;
   }
-  return filling_ ? start_filler() : std::nullopt;
-}
-
-// Each layer's first expert, then each one's second, so that all get the same share.
-std::optional<Pager::Piece> Pager::start_filler() {
-  const size_t most = std::ranges::max(
-      layers_ | std::views::transform([](const PagedLayer& each) { return each.experts.size(); }));
-  for (; next_filler_ < most * layers_.size(); ++next_filler_) {
-    PagedLayer& layer = layers_[next_filler_ % layers_.size()];
-    const int place = static_cast<int>(next_filler_ / layers_.size());
-    if (place < layer.first || place >= std::ssize(layer.experts)) continue;
-    if (layer.experts[place].in_vram) continue;
-    if (auto piece = start(layer, place, Eviction::kNobody)) return piece;
-  }
-  filling_ = false;
   return std::nullopt;
 }
 
-std::optional<Pager::Piece> Pager::start(PagedLayer& layer, int place, Eviction eviction) {
+std::optional<Pager::Piece> Pager::start(PagedLayer& layer, int place, bool urgent) {
   PagedExpert& expert = layer.experts[place];
   const auto& sizes = layer.sizes;
   const int pieces = parts_of(sizes[0]) + parts_of(sizes[1]) + parts_of(sizes[2]);
   if (!expert.slot) {
+    const int sweep_at = wanted_ && is_swept(*wanted_) ? wanted_->number : -1;
+    const Eviction eviction{urgent, sweep_at, static_cast<int>(layer.experts.size())};
     if (!layer.shelf.give_slot(expert, eviction)) return std::nullopt;
     expert.unstarted = expert.unfinished = pieces;
   }
-  if (expert.unstarted == 0) return std::nullopt;
   int matrix = 0, part = pieces - expert.unstarted--;
   while (part >= parts_of(sizes[matrix])) part -= parts_of(sizes[matrix++]);
   ++reading_;
@@ -348,7 +326,7 @@ void Pager::finish(const Piece& piece, const std::string& error) {
   const Lock lock(mutex_);
   --reading_;
   const size_t start = piece.part * kPieceBytes;
-  counts_.bytes += std::min(kPieceBytes, piece.out.size() - start);
+  bytes_read_ += std::min(kPieceBytes, piece.out.size() - start);
   if (error_.empty()) error_ = error;
   const bool whole = --piece.layer->experts[piece.place].unfinished == 0;
   if (whole || !error.empty()) arrival_.notify_all();

@@ -51,11 +51,6 @@ class Pager {
     int place, matrix, part, parts;
     std::span<std::byte> out;
   };
-  struct Counts {
-    uint64_t uses = 0, hits = 0;  // of experts by steps, and those that needed no reading
-    uint64_t bytes = 0;           // that were read
-    double waited = 0;            // seconds
-  };
 
   explicit Pager(Policy policy) : policy_(policy) {}
 
@@ -74,8 +69,6 @@ class Pager {
   void want(PagedLayer&, std::span<const int> places);
   // These may be wanted soon. They are read while the disk has nothing better to do.
   void guess(PagedLayer&, std::span<const int> places);
-  // Reads into empty slots until something is wanted.
-  void fill();
 
   // Waits for some of the places, `in_order` for the first ones, and moves those out of the list.
   // The bank then points at them until they are released. Throws if any read has failed.
@@ -85,7 +78,7 @@ class Pager {
   // Gives back memory, or allows more, so that the slots in use have at most about these bytes.
   void limit(size_t bytes);
   size_t bytes_in_use() const;
-  Counts counts() const;
+  uint64_t bytes_read() const;
 
   // A reader thread's work. It returns a piece to convert and `finish`, or nothing once closed.
   std::optional<Piece> read();
@@ -99,8 +92,8 @@ class Pager {
   void make_wanted(PagedLayer&, std::span<const int> places);
   void point_bank(PagedLayer&, int place);
   std::optional<Piece> start_next();
-  std::optional<Piece> start_filler();
-  std::optional<Piece> start(PagedLayer&, int place, Eviction);
+  std::optional<Piece> start(PagedLayer&, int place, bool urgent);
+  bool may_guess_for(const PagedLayer&) const;
   void wake_a_reader();
 
   const Policy policy_;
@@ -112,11 +105,9 @@ class Pager {
   std::vector<PagedLayer*> guessed_;  // the nearest first
   int awaited_ = -1;                  // the place in `wanted_` that holds up a step
   int reading_ = 0;                   // pieces
-  bool filling_ = false;
-  size_t next_filler_ = 0;
   bool closed_ = false;
   std::string error_;
-  Counts counts_;
+  uint64_t bytes_read_ = 0;
 };
 
 // As mix_experts and to the same bits, whether or not the bank is paged.

@@ -8,6 +8,7 @@
 namespace windlass {
 
 struct PagedExpert {
+  int layer;
   std::byte* slot = nullptr;
   int unstarted = 0, unfinished = 0;  // of its pieces
   float fast = 0, slow = 0, worth = 0;
@@ -20,7 +21,12 @@ struct PagedExpert {
 };
 
 // Whose slot may be taken.
-enum class Eviction { kNobody, kUnexpected, kAnybody };
+struct Eviction {
+  bool even_expected = false;
+  // A step that needs much of every layer has come to this one. It would read again what later
+  // layers lost, so they are spared once the others offer `enough` experts to choose from.
+  int sweep_at = -1, enough = 1;
+};
 
 class Shelf {
  public:
@@ -34,7 +40,6 @@ class Shelf {
   void set_fresh(PagedExpert&, bool fresh);
   // Reading ahead may take a quarter of the slots.
   bool may_read_ahead() const { return 4 * fresh_ < allowed_; }
-  bool has_empty_slot() const { return std::ssize(holders_) < allowed_; }
   // Lets this share of the slots be used, and gives the others' memory back to the system.
   void limit(double share);
 

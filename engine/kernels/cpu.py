@@ -141,6 +141,8 @@ class CpuOps:
         bank = self.bank_from(weights, ids, gate, up, down)
         if self.pager:
             self.pager.add_layer(bank, weights, top_k, ids)
+        if paged := self.paged(bank):
+            paged.load()
         return bank
 
     def router(

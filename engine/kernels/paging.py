@@ -47,6 +47,7 @@ class PagedLayer:
     ids: Sequence[int]
     top_k: int
     share: float
+    starters: Sequence[int]  # as many experts as it brought slots for
     route: Route | None = None
     ranked: int = 0
     following: "PagedLayer | None" = None
@@ -60,10 +61,11 @@ class PagedLayer:
         if experts.shape[1] != self.top_k:  # a GPU's leavings in a large step, which it announced
             return
         self.pages.note_routing(program, experts)
-        for distance, layer in enumerate(self._ahead(len(x))):
-            # From further off, the last choices are too often wrong.
-            forecast = layer._best(x, layer.top_k - distance * layer.top_k // 4)
-            layer.pages.note_forecast(program, forecast, ranked=len(x) <= SMALL_STEP)
+        small = len(x) <= SMALL_STEP
+        for layer in self._ahead(small):
+            # A token's last choice of many is too often wrong.
+            forecast = layer._best(x, layer.top_k - small * layer.top_k // 8)
+            layer.pages.note_forecast(program, forecast, ranked=small)
         if self.share < _SCARCE and self.ranked > self.top_k:
             self.pages.note_near_misses(program, self._best(x, self.ranked), self.top_k)
 
@@ -73,15 +75,20 @@ class PagedLayer:
         self.route(x, Routing(experts, np.empty(experts.shape, np.float32)))
         return experts
 
-    def _ahead(self, tokens: int) -> Iterator["PagedLayer"]:
+    def _ahead(self, small: bool) -> Iterator["PagedLayer"]:
         """The layers whose routing is worth foreseeing from this one's input."""
-        layer, small = self.following, tokens <= SMALL_STEP
+        layer = self.following
         for _ in range((self.share < _SHORT) + (self.share < _SCARCE) if small else 1):
             # A prompt's last layer runs on few rows or none.
             if not (layer and layer.route and (small or layer.following)):
                 return
             yield layer
             layer = layer.following
+
+    def load(self) -> None:
+        """Fill its slots, so that the first prompt reads no more than any other."""
+        for _ in self.arrivals(self.starters):
+            pass
 
     def want(self, experts: Iterable[int]) -> None:
         self.pages.want(self._places(experts))
@@ -145,9 +152,9 @@ class Pager:
         ]
         memory = self._slots([each[0].nbytes for each in projections], len(ids) - kept)
         self._readers.layers.append((projections, ids))
-        self.capacity += len(memory)
-        pages = self.cache.add_layer(bank, kept, sources, memory)
-        layer = PagedLayer(pages, ids, top_k, self._share)
+        self.capacity += memory.size
+        pages = self.cache.add_layer(bank, kept, sources, memory.reshape(-1))
+        layer = PagedLayer(pages, ids, top_k, self._share, ids[kept:][: len(memory)])
         # A draft model's layers follow the main one's, with inputs of another width.
         width = weights.gate[0].shape[1]
         if earlier := self._latest.get(width):
@@ -156,12 +163,13 @@ class Pager:
         self.layers[bank] = layer
 
     def _slots(self, sizes: list[int], experts: int) -> np.ndarray:
+        """A row for each."""
         *starts, slot = accumulate(map(native.UnbufferedFile.room_for, sizes), initial=0)
         whole, self._owed = divmod(self._owed + self._share * experts * sum(sizes) / slot, 1)
         count = min(max(int(whole), LEAST_SLOTS), experts)
-        memory = native.allocate(count * slot, self._large_pages)
+        memory = native.allocate(count * slot, self._large_pages).reshape(count, slot)
         parts = list(zip(starts, sizes, strict=True))
-        self._place([row[at : at + size] for row in memory.reshape(-1, slot) for at, size in parts])
+        self._place([row[at : at + size] for row in memory for at, size in parts])
         return memory
 
 

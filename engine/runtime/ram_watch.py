@@ -10,8 +10,6 @@ from engine.placement.plan import Plan
 from engine.placement.probe import probe_memory
 
 _LOOK_SECONDS = 0.25
-# After so many looks with no step, the disk has time to fill empty slots.
-_IDLE_LOOKS = 4
 
 
 class RamWatch:
@@ -22,7 +20,6 @@ class RamWatch:
         # Half of what the plan left, so that the cache yields only to something unplanned.
         self._reserve = spare_bytes(probe_memory().available) // 2
         self._pages = self._tokens = 0  # the most so far, since memory once touched stays
-        self._uses = self._idle = 0
         self._lock = threading.Lock()
 
     def start(self) -> None:
@@ -32,16 +29,9 @@ class RamWatch:
         """Before that many KV pages are touched, or a step of that size runs."""
         if pages > self._pages or tokens > self._tokens:
             self._pages, self._tokens = max(pages, self._pages), max(tokens, self._tokens)
-            self._limit(probe_memory().available)
+            self.look(probe_memory().available)
 
     def look(self, available: int) -> None:
-        self._limit(available)
-        before, self._uses = self._uses, self._pager.cache.counts().uses
-        self._idle = self._idle + 1 if self._uses == before else 0
-        if self._idle % _IDLE_LOOKS == _IDLE_LOOKS - 1:
-            self._pager.cache.fill()
-
-    def _limit(self, available: int) -> None:
         plan, pager = self._plan, self._pager
         with self._lock:
             recalled = plan.kv_loan * self._pages / plan.kv_pages

@@ -151,12 +151,12 @@ def test_experts_from_disk_reach_the_cache_the_stream_and_the_cpu(tmp_path):
     pager = model.ops.kit.cpu.pager
     assert all(layer.route for layer in pager.layers.values())
     model.check(1)
-    before = pager.cache.counts().bytes
+    before = pager.cache.bytes_read
 
     model.check(STEP)
 
     # Its last layer is never guessed at, so no read outlasts the step.
-    assert pager.cache.counts().bytes - before <= 3 * EXPERTS * 3 * 4 * HIDDEN * INNER
+    assert pager.cache.bytes_read - before <= 3 * EXPERTS * 3 * 4 * HIDDEN * INNER
     model.check(2)
     model.check_books()
     assert model.ops.expert_counts().computed > 0

@@ -47,9 +47,9 @@ class Layers:
 
     def reads(self, chosen, layer=0):
         """How many experts the step read."""
-        before = self.cache.counts().bytes
+        before = self.cache.bytes_read
         self.mix(chosen, layer)
-        return (self.cache.counts().bytes - before) / self.each
+        return (self.cache.bytes_read - before) / self.each
 
 
 def routing(tokens, seed, experts=EXPERTS):
@@ -75,15 +75,13 @@ STEPS = st.tuples(st.integers(0, 2), st.sampled_from([1, 1, 2, 8, 20, STEP]), st
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(
     share=st.sampled_from([0.0, 0.5, 1.0]),
-    events=st.lists(st.tuples(STEPS, st.sampled_from(["", "guess", "shrink", "grow", "fill"]))),
+    events=st.lists(st.tuples(STEPS, st.sampled_from(["", "guess", "shrink", "grow"]))),
 )
 def test_any_steps_give_the_same_bits_whatever_else_the_pager_does(layers, whole, share, events):
     paged = Layers(layers, share)
     for (layer, tokens, seed), event in events:
         if event == "guess":
             paged.ops.paged(paged.banks[seed % 3]).guess(np.unique(routing(seed % 9, seed + 1)))
-        elif event == "fill":
-            paged.cache.fill()
         elif event:
             paged.cache.limit(0 if event == "shrink" else 1 << 40)
         chosen = routing(tokens, seed)
@@ -96,19 +94,27 @@ def test_a_large_matrix_is_read_in_parts(tmp_path):
     np.testing.assert_array_equal(Layers(large, 0.5).mix(chosen), Layers(large, None).mix(chosen))
 
 
-@pytest.mark.parametrize("share", [0.0, 0.6])
-def test_a_large_step_reads_each_expert_at_most_once(layers, share):
+@pytest.mark.parametrize(("share", "slots"), [(0.0, LEAST_SLOTS), (0.6, 9)])
+def test_a_large_step_reads_each_expert_at_most_once(layers, share, slots):
     paged = Layers(layers[:1], share)
-    assert paged.reads(routing(STEP, 0)) == EXPERTS
-    assert paged.reads(routing(STEP, 1)) <= EXPERTS - (share > 0) * 6
+    assert paged.cache.bytes_read == slots * paged.each
+    for seed in range(3):
+        assert EXPERTS - slots <= paged.reads(routing(STEP, seed)) <= EXPERTS
+
+
+def test_a_prompt_spares_what_its_later_layers_need(layers):
+    """By worth alone, each layer would evict the next ones' experts, which nothing has used yet."""
+    paged = Layers([layers[0]] * 8, 0.53)
+    reads = [paged.reads(routing(STEP, 0), layer) for layer in range(8)]
+    assert reads[4:] == [EXPERTS / 2] * 4
 
 
 def test_hot_experts_outlast_a_run_of_cold_ones(layers):
     """LRU would have dropped them."""
     paged, hot = Layers(layers[:1], 0.6), [[0, 1, 2]]
-    assert [paged.reads(hot) for _ in range(20)] == [3] + [0] * 19
-    for first in range(3, 15, 3):
-        assert paged.reads([range(first, first + 3)]) == 3
+    for _ in range(20):
+        paged.mix(hot)
+    assert sum(paged.reads([range(first, first + 3)]) for first in range(3, 15, 3)) == 6
     assert paged.reads(hot) == 0
 
 
@@ -121,7 +127,7 @@ def test_experts_in_vram_go_first_however_hot(layers):
 
 
 def test_the_next_layers_experts_are_read_before_it_routes(layers, tmp_path):
-    paged = Layers([layers[0]] * 2, 0.8)
+    paged = Layers([layers[0]] * 2, 0.42)
     router, weights = reference.random_tensor(
         tmp_path, FORMATS["F32"], (EXPERTS, paged.width), np.random.default_rng(0)
     )
@@ -129,9 +135,13 @@ def test_the_next_layers_experts_are_read_before_it_routes(layers, tmp_path):
     x = np.random.default_rng(0).standard_normal((1, paged.width), np.float32)
     chosen, _ = reference.route(x @ weights.T, TOP_K, Gating(True))
 
+    starters = paged.ops.paged(paged.banks[1]).starters
+    wanted = paged.cache.bytes_read + np.count_nonzero(~np.isin(chosen, starters)) * paged.each
+    assert wanted > paged.cache.bytes_read
+
     paged.mix([[0, 1, 2]])
     deadline = time.monotonic() + 60
-    while paged.cache.counts().bytes < 2 * TOP_K * paged.each and time.monotonic() < deadline:
+    while paged.cache.bytes_read < wanted and time.monotonic() < deadline:
         time.sleep(0.001)
 
     assert paged.reads(chosen, layer=1) == 0
@@ -173,14 +183,14 @@ def test_a_damaged_file_is_named(tmp_path, damage, cause, converted):
     paged.mix([[0, 1, 2]])
     damage(path)
     with pytest.raises(OSError, match=rf"Cannot read .*{path.name}: it has {cause} .* start again"):
-        paged.mix([[3, 4, 5]])
+        paged.mix([[13, 14, 15]])
 
 
 def test_a_file_that_vanishes_is_named_unless_it_is_open(tmp_path):
     weights = write_experts(tmp_path, size=64)
-    paged, expected = Layers([weights], 0.5), Layers([weights], 1.0).mix([[3, 4, 5]])
+    paged, expected = Layers([weights], 0.5), Layers([weights], 1.0).mix([[13, 14, 15]])
     weights.down[0].path.unlink()
-    np.testing.assert_array_equal(paged.mix([[3, 4, 5]]), expected)
+    np.testing.assert_array_equal(paged.mix([[13, 14, 15]]), expected)
     with pytest.raises(OSError, match=r"Cannot read .*2\.Q8_0: .* Check the file"):
         Layers([weights], 0.5)
 

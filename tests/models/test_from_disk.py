@@ -1,6 +1,5 @@
 """Whole models give the same logits with their experts read on demand."""
 
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -68,22 +67,20 @@ def test_an_engine_with_little_ram_pages_by_itself_and_reports_a_changed_file(
             reply(engine, 100)
 
 
-def test_the_cache_fills_while_idle_and_yields_to_kv_steps_and_other_programs(tmp_path):
+def test_the_cache_yields_to_kv_steps_and_other_programs(tmp_path):
     experts = load(tmp_path, "qwen3_moe", num_experts=48).blocks[0].experts
     plan = replace(PLAN, paged_share=0.5, kv_loan=0.25, step_loan=0.25)
     cpu = CpuOps(1, paged_share=plan.most_paged_share)
     cpu.expert_bank(experts, 2, ExpertShare(range(48)))
     pager, watch = cpu.pager, RamWatch(cpu.pager, plan, ranks=1)
     slot = sum(native.UnbufferedFile.room_for(experts.bytes_each // 3) for _ in range(3))
-    slots, deadline = pager.capacity // slot, time.monotonic() + 60
-    while pager.cache.counts().bytes < slots * experts.bytes_each:
-        assert time.monotonic() < deadline
-        watch.look(64 * GIB)
+    slots = pager.capacity // slot
 
     def slots_after(change):
         change()
         return pytest.approx(pager.cache.bytes_in_use / slot, abs=1)
 
+    assert slots_after(lambda: watch.look(64 * GIB)) == slots
     assert slots_after(lambda: watch.make_room(pages=plan.kv_pages)) == 0.75 * slots
     assert slots_after(lambda: watch.make_room(tokens=plan.step_tokens)) == 0.5 * slots
     assert slots_after(lambda: watch.look(0)) == LEAST_SLOTS

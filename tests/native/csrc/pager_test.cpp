@@ -84,7 +84,6 @@ TEST_CASE("taken experts hold their own bytes while others are guessed, read and
     for (std::minstd_rand random; !over;
          std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
       pager.limit(random() % (2 * memory.size()));
-      pager.fill();
     }
   });
 

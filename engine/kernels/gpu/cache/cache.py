@@ -54,8 +54,10 @@ class ExpertCache:
         books.address[:] = locked
         books.address[filled] = slots.data_ptr() + layout.size * np.arange(len(filled))
         books.loaded[books.address != 0] = page.parts
-        kit.driver.follow(store.send(filled, books.address[filled], kit.driver.mark()))
         store.rate(page)
+        kit.driver.follow(store.send(filled, books.address[filled], kit.driver.mark()))
+        if store.paged:
+            store.paged.load()
         if layout not in self._shares:
             self._shares[layout] = kit.place(np.full(orders.BUCKETS, 0.5, np.float32))
         number = self.small_steps.mailbox.host.add_layer(store.bank)
