@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", default=MODES)
     parser.add_argument("--threads", type=int, default=8, help="one is timed by its CPU time")
     parser.add_argument("--context", type=int, default=32768, help="for speed")
-    parser.add_argument("--passages", type=int, default=2)
+    parser.add_argument("--passages", type=int, default=1)
     parser.add_argument("--length", type=int, default=1024, help="of a passage")
     args = parser.parse_args()
     for line in measures[args.measure](build_decoder(open_checkpoint(args.model)), args):

@@ -44,7 +44,7 @@ class Case:
     op: str
     model: str
     tokens: int
-    detail: str | int  # a format, or attention's length
+    detail: str | int | tuple[int, int]  # a format, attention's length, or the bits of KV
     changes: dict[str, Any] = field(default_factory=dict)
 
     def work(self, catalogue: Catalogue) -> Work:
@@ -71,6 +71,11 @@ def usual_cases() -> Iterator[Case]:
         yield from (Case(attention, model, tokens, length) for length in (1024, 32768))
         formats = ("Q4_K", "Q6_K") if model == QWEN else ("IQ1_S", "IQ2_XXS", "Q4_0")
         yield from (Case("experts", model, tokens, format) for format in formats)
+    for model, tokens, bits in itertools.product((QWEN, "r1"), (1, 512), ((8, 8), (6, 4))):
+        yield Case("quantised_attention", model, tokens, bits)
+    for tokens in 1, 512:
+        yield Case("windowed_attention", "gpt-oss", tokens, 128)
+        yield Case("wide_attention", "gemma4", tokens, 32768)
     sparse = "indexer", "pooled_indexer", "sparse_latent_attention", "sparse_attention"
     for op, tokens in itertools.product(sparse, (1, 512)):
         yield Case(op, QWEN if op == "sparse_attention" else "r1", tokens, 32768)

@@ -1,6 +1,7 @@
 """The user's choice of bits for KV: its spellings, and giving it to a model's layers."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 from engine.errors import EngineError
@@ -11,6 +12,7 @@ from engine.layers.latent_attention import LatentAttention
 
 # TabbyAPI's, llama.cpp's and vLLM's names. Only their bits carry over: the formats are our own.
 _SPELLINGS = re.compile(r"(?:q|int|fp|f|bf|float|bfloat|iq)?([0-9]{1,2})(?:_[01]|_nl|_e4m3|_e5m2)?")
+_SUGGESTED = [CacheMode(*bits) for bits in ((8, 8), (6, 6), (6, 4), (4, 4))]
 
 
 def read_cache_mode(text: str | None) -> CacheMode:
@@ -60,3 +62,11 @@ def with_cache_mode(decoder: Decoder, mode: CacheMode) -> Decoder:
         return replace(block, attention=replace(layer, cache=mode))
 
     return replace(decoder, blocks=tuple(map(changed, decoder.blocks)))
+
+
+def with_smaller_caches(decoder: Decoder) -> Iterator[tuple[CacheMode, Decoder]]:
+    """The modes that are worth suggesting, the most accurate first."""
+    present = cache_mode_of(decoder)
+    for mode in _SUGGESTED:
+        if present and mode.keys + mode.values < present.keys + present.values:
+            yield mode, with_cache_mode(decoder, mode)

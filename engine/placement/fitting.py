@@ -1,12 +1,14 @@
 """Fit a model to given devices and a given split: its context, and what goes where."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from engine.errors import EngineError
+from engine.kernels.cache_mode import CacheMode
 from engine.kernels.ops import PAGE_TOKENS
+from engine.layers.cache_modes import with_smaller_caches
 from engine.layers.decoder import Decoder
 from engine.placement.card_choice import Cards
 from engine.placement.decode_time import decode_seconds
@@ -77,10 +79,27 @@ class Fitting:
         problem, remedy = shortage
         shorter = range(PAGE_TOKENS, context, PAGE_TOKENS)
         fitting = bisect_left(shorter, True, key=lambda each: not self._fits(self._arrange(each)))
+        if mode := self._smaller_cache(context, lambda other, layout: other._fits(layout)):
+            remedy = f"keep that context with --cache-mode {mode}, or {remedy}"
         if fitting:
             flag = "--kv-tokens" if self.request.kv_tokens else "--context"
             raise EngineError(f"{problem} {flag} {shorter[fitting - 1]} would fit; or {remedy}.")
         raise EngineError(f"{problem} No context is short enough: {remedy}.")
+
+    def cache_mode_for_cards(self, context: int) -> CacheMode | None:
+        """One with which no block would be left to the CPU."""
+        return self._smaller_cache(
+            context, lambda _, layout: not any(map(layout.on_cpu, layout.ranks))
+        )
+
+    def _smaller_cache(
+        self, context: int, suffices: Callable[["Fitting", Layout], bool]
+    ) -> CacheMode | None:
+        for mode, decoder in with_smaller_caches(self.decoder):
+            other = replace(self, decoder=decoder, _arranged={})
+            if suffices(other, other._arrange(context)):
+                return mode
+        return None
 
     def vram_shortage(self, context: int) -> str:
         least = self._on_cards(context)[0]

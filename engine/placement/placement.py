@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from engine.kernels.cache_mode import UNQUANTISED
+from engine.layers.cache_modes import cache_mode_of
 from engine.placement.decode_time import ASSUMED_DISK_SPEED, bytes_on_disk, decode_seconds
 from engine.placement.footprint import Footprint
 from engine.placement.layout import Layout
@@ -107,6 +109,8 @@ class Placement:
         summary = f"Context {self.plan.context:,} of {layout.decoder.max_context:,} tokens, "
         if self.plan.kv_tokens:
             summary += f"{self.plan.kv_tokens:,} for all requests, "
+        if (mode := cache_mode_of(layout.decoder)) not in (None, UNQUANTISED):
+            summary += f"cache mode {mode}, "
         summary += f"{threads} thread{'s' * (threads != 1)}"
         if not layout.cards:
             return summary

@@ -40,6 +40,10 @@ def place(decoder: Decoder, request: Request, machine: Machine | None = None) ->
         notes.append(f"{shortage} The CPU runs alone.")
     elif request.ranks is None:
         notes += _idle_cards(layout, cards)
+    if cards and request.tokens and any(map(layout.on_cpu, layout.ranks)):
+        widest = max(fittings, key=lambda each: each.ranks)
+        if mode := widest.cache_mode_for_cards(request.tokens):
+            notes.append(f"With --cache-mode {mode}, no block would be left to the CPU.")
     notes += _flag_notes(layout, request)
     notes += _cpu_notes(layout, machine)
     return Placement(layout, machine.memory, tuple(notes), candidates)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from engine.formats import FORMATS, TRELLIS_FORMATS
+from engine.kernels.cache_mode import CacheMode
 from engine.kernels.gpu import (
     addition,
     attention,
@@ -25,6 +26,7 @@ from engine.kernels.gpu import (
     selection,
 )
 from engine.kernels.gpu.decoders import lookup_table, row_type
+from engine.kernels.gpu.latent_expansion import decode_latents_kernel
 from engine.kernels.gpu.launch import Alias
 from engine.kernels.gpu.memory import Workspace, round_up
 from engine.kernels.gpu.mixtures import FixedLayer
@@ -293,31 +295,30 @@ class Catalogue:
             selected=self._integers(chosen.sort().values.repeat(tokens, 1)) if group else None,
         )
 
-    def _kv(self, length, width):
-        return self._take(pages_for(length) * PAGE_TOKENS * 2 * width).view(torch.float16)
+    def _kv(self, length, token_bytes):
+        return self._take(pages_for(length) * PAGE_TOKENS * token_bytes).view(torch.float16)
 
-    def attention(self, tuning, w, tokens, length, group=0):
-        width, kv = w.heads * w.head_size, self._kv(length, 2 * w.kv_heads * w.head_size)
+    def attention(self, tuning, w, tokens, length, group=0, **variant):
         norm = self.workspace.array("norm", (w.head_size,), "float32")
-        heads = Heads(
-            w.heads, w.kv_heads, w.head_size, 0.1, False, norm, norm, 1e-6, selected_group=group
-        )
-        qkv = self.workspace.buffer("qkv", tokens, width + 2 * w.kv_heads * w.head_size, "narrow")
+        heads = Heads(w.heads, w.kv_heads, w.head_size, 0.1, False, norm, norm, 1e-6)
+        heads = replace(heads, selected_group=group, **variant)
+        width, kv = w.heads * w.head_size, self._kv(length, heads.token_bytes)
+        qkv = self.workspace.buffer("qkv", tokens, heads.row_width, "narrow")
         out = self.workspace.operand("attended", tokens, width)
         batch = self._batch(tokens, length, w.head_size, group)
         started = attention.attend(tuning, self.workspace, qkv, heads, kv, batch, out)
         return Work(started, kv.nbytes, 4 * tokens * (length - tokens // 2) * width)
 
-    def latent_attention(self, tuning, w, tokens, length, format="Q8_0", group=0):
+    def latent_attention(self, tuning, w, tokens, length, format="Q8_0", group=0, **variant):
         """With DeepSeek's sizes of head."""
         keys, values = (
             self._matrix(format, w.heads * 512, 128),
             self._matrix(format, w.heads * 128, 512),
         )
-        norm, kv = self.workspace.array("norm", (512,), "float32"), self._kv(length, 576)
-        heads = LatentHeads(
-            w.heads, 128, 64, 128, 512, 0.1, True, norm, 1e-6, keys, values, selected_group=group
-        )
+        norm = self.workspace.array("norm", (512,), "float32")
+        heads = LatentHeads(w.heads, 128, 64, 128, 512, 0.1, True, norm, 1e-6, keys, values)
+        heads = replace(heads, selected_group=group, **variant)
+        kv = self._kv(length, heads.token_bytes)
         queries = self.workspace.buffer("queries", tokens, w.heads * 192, "narrow")
         latents = self.workspace.buffer("latents", tokens, 1536 + 576, "narrow")
         out, batch = (
@@ -329,6 +330,24 @@ class Catalogue:
         )
         operations = 2 * w.heads * (tokens * (length - tokens // 2) * 320 + length * 512 * 256)
         return Work(started, kv.nbytes + 2 * len(keys.data), operations)
+
+    def windowed_attention(self, tuning, w, tokens, window):
+        sinks = self.workspace.array("sinks", (w.heads,), "float32")
+        return self.attention(tuning, w, tokens, 32768, window=window, sinks=sinks)
+
+    def wide_attention(self, tuning, w, tokens, length):
+        """With the heads of Gemma 4's global layers."""
+        wide = replace(w, heads=16, kv_heads=2, head_size=512)
+        return self.attention(tuning, wide, tokens, length, norms_values=True, keys_are_values=True)
+
+    def quantised_attention(self, tuning, w, tokens, bits):
+        op = self.latent_attention if w.kv_heads == 1 else self.attention
+        return op(tuning, w, tokens, 32768, cache=CacheMode(*bits))
+
+    def decoded_latents(self, tuning, w, tokens, bits):
+        """The one kernel that only quantised KV has. Its versions of the rest compile slowly."""
+        launches = self.quantised_attention(tuning, w, tokens, bits).launches
+        return Work([next(each for each in launches if each.kernel is decode_latents_kernel)])
 
     def sparse_attention(self, tuning, w, tokens, length):
         return self.attention(tuning, w, tokens, length, group=4)
@@ -345,7 +364,7 @@ class Catalogue:
         keys = Pooling(128, group, norm, 1e-6, norm, gate_bias, turned=range(64))
         passes = self._integers([[0, tokens, 0, 1, 0, 0]])
         batch = replace(self._batch(tokens, length, 64, group), passes=passes)
-        rows, pages = self.workspace.buffer("unpooled", tokens, 320), self._kv(length, 128 // group)
+        rows, pages = self.workspace.buffer("unpooled", tokens, 320), self._kv(length, 256 // group)
         queries = self.workspace.buffer("index_queries", tokens, 64 * 128, "narrow")
         heads = IndexHeads(64, keys, weighted=True)
         started = pooling.pool_keys(rows, keys, pages, states, batch)

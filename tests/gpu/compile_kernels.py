@@ -41,6 +41,7 @@ def short_form(formats):
     for op, detail in FORMATLESS.items():
         yield op, "widest", 512, detail
     yield "latent_attention", "r1", 512, 4096
+    yield "decoded_latents", "r1", 512, (5, 5)
     yield from ((op, "widest", 1, 4096) for op in ("pooled_indexer", "sparse_attention"))
     yield from (("delta_rule", "qwen3-30b", tokens, 128) for tokens in (1, 512))
     yield "column_decay", "qwen3-30b", 512, 128
@@ -57,6 +58,10 @@ def full_form():
         for op, format in itertools.product(PRODUCTS, [*FORMATS, *TRELLISES]):
             yield op, "qwen3-30b", tokens, format
         yield "latent_attention", "r1", tokens, 4096
+        yield "windowed_attention", "gpt-oss", tokens, 128
+        yield "wide_attention", "gemma4", tokens, 4096
+        for model, bits in itertools.product(("qwen3-30b", "widest", "r1"), ((8, 8), (7, 4))):
+            yield "quantised_attention", model, tokens, bits
         yield "column_decay", "qwen3-30b", tokens, 128
         yield "streams", "gemma4", tokens, 4
         yield from ((op, "r1", tokens, 4096) for op in ("indexer", "sparse_latent_attention"))
@@ -119,7 +124,9 @@ def main():
                 kernel = check_fits(launch)
                 print(f"sm_{capability} {kernel.name} {detail} {model} {tokens}", flush=True)
                 changes = kernel.asm["ttgir"].count("convert_layout")
-                assert changes <= MOST_LAYOUT_CHANGES or kernel.name == "delta_chunks_kernel"
+                # Quantised KV takes one for each word that it stores.
+                exempt = kernel.name == "delta_chunks_kernel" or op == "quantised_attention"
+                assert changes <= MOST_LAYOUT_CHANGES or exempt
         for launch in cache_launches():
             print(f"sm_{capability} {check_fits(launch).name}", flush=True)
     check_that_a_stack_keeps_its_formats_apart(catalogue)

@@ -1,5 +1,6 @@
 """Quantised KV in whole models: its flags, its place in the plan, and its reuse."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +9,12 @@ import pytest
 from engine import Engine, EngineError, Settings
 from engine.kernels.cache_mode import CacheMode
 from engine.layers.cache_modes import read_cache_mode, with_cache_mode
+from engine.placement.planner import Request, place
 from engine.placement.team import Team
 from engine.runtime.fingerprint import fingerprint
 from engine.runtime.runner import ModelRunner
 from engine.runtime.step import Span
+from tests.placement.described import geforce, machine, model
 from tests.runtime.test_reuse import PLAN, A, B, as_row, cold, decoder_of
 from tests.test_settings import read
 from tests.tiny_models import VOCABULARY_SIZE, tiny_model
@@ -77,3 +80,19 @@ def test_two_ranks_restore_it_from_ram_and_disk_but_never_for_another_mode(tmp_p
     alone = cold(with_cache_mode(decoder_of(path), CacheMode(6, 4)), A)
     for answer in answers:
         assert np.std(answer - alone) < 0.02 * alone.std()
+
+
+def test_a_refusal_names_a_mode_that_fits():
+    decoder, request, small = model(), Request(context=100_000), machine(ram=8)
+    with pytest.raises(EngineError, match=r"--context \d+ would fit") as refusal:
+        place(decoder, request, small)
+    mode = read_cache_mode(re.search(r"--cache-mode (\d,\d)", str(refusal.value))[1])
+    assert f"cache mode {mode}," in place(with_cache_mode(decoder, mode), request, small).table()
+
+
+def test_a_note_names_a_mode_that_keeps_all_blocks_on_the_card():
+    decoder, request, pc = model(), Request(context=200_000), machine(geforce("3060"))
+    mode = read_cache_mode(re.search(r"mode (\d,\d)", place(decoder, request, pc).table())[1])
+    placement = place(with_cache_mode(decoder, mode), request, pc)
+    assert not placement.layout.on_cpu(0)
+    assert "--cache-mode" not in placement.table()

@@ -48,7 +48,7 @@ def encode(
     `anchors` has each row's, as its table keeps it.
     """
     if BITS == FLOAT16:
-        encoded = (to_half(x),)
+        encoded: tl.tuple = (to_half(x),)
     else:
         TOP: tl.constexpr = _top_level(BITS)
         WIDEST: tl.constexpr = _widest_step(BITS)
