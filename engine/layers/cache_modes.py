@@ -35,22 +35,19 @@ def _bits(word: str) -> int:
 
 
 def cache_mode_of(decoder: Decoder) -> CacheMode | None:
-    """None if the model has no choice of modes."""
-    modes = set()
+    """That of its first layer with KV. None if the model has no choice of modes."""
+    modes = []
     for layer in (block.attention for block in decoder.blocks):
         if isinstance(layer, Attention | LatentAttention):
-            modes.add(layer.cache)
+            modes.append(layer.cache)
         elif layer.kv_bytes_per_token:
             return None
-    return modes.pop() if modes else None
+    return modes[0] if modes else None
 
 
 def with_cache_mode(decoder: Decoder, mode: CacheMode) -> Decoder:
-    """Recurrent state and an indexer's keys stay as they are."""
-    present = cache_mode_of(decoder)
-    if mode == (present or UNQUANTISED):
-        return decoder
-    if present is None:
+    """Recurrent state, an indexer's keys and a draft model's KV stay as they are."""
+    if mode != UNQUANTISED and cache_mode_of(decoder) is None:
         raise EngineError(
             f"--cache-mode {mode} is not supported for this model, whose kind of attention keeps "
             "only 16-bit KV. Drop the flag."

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from engine.kernels import reference
 from engine.kernels.cache_mode import FLOAT16, QUANTISED_BITS, CacheMode
-from engine.kernels.ops import Heads
+from engine.kernels.ops import Batch, Heads
 from tests.kernels.test_attention import EPS, Sequences, grouped_error, latent_error
 
 BITS = st.sampled_from([*QUANTISED_BITS, FLOAT16])
@@ -101,3 +101,21 @@ def test_rows_of_zeros_and_whatever_unwritten_slots_hold_do_no_harm(bench):
         out = ops.operand("attended", len(which), 32)
         ops.run(lambda: ops.attention(qkv, heads, kv, batch, out))  # noqa: B023
         assert not bench.product(out, len(which), readout).any()
+
+
+def test_stored_pages_keep_their_meaning(bench):
+    """Users keep cache folders across releases, so these figures change only with a migration."""
+    ops, heads = bench.ops, Heads(1, 1, 64, 0.5, False, cache=CacheMode(7, 8))
+    kv, out = ops.kv_pages(1, heads), ops.operand("attended", 1, 64)
+    page = np.uint8(np.arange(kv.nbytes) ** 2 % 251)
+    page[1::2] = page[1::2] & 0x8F | 0x30  # as float16, these are all of a moderate size
+    page, waves = bench.host(page), np.float32([np.sin(np.arange(3 * 64) ** 2)]) / 4
+    integers = (bench.put(np.int32(each)) for each in ([63], [0], [[0]]))
+    batch = Batch(*integers, bench.put(np.float32([[1] * 8 + [0] * 8])), [range(1)], [64])
+    qkv, (readout, weights) = bench.put(waves), bench.tensor("F32", 64, 64)
+    ops.run(lambda: ops.upload(page, kv))
+    ops.run(lambda: ops.attention(qkv, heads, kv, batch, out))
+
+    result = np.linalg.solve(weights, bench.product(out, 1, readout)[0])
+    expected = [0.1174, -0.0134, -0.0203] if bench.on_gpu else [0.0115, -0.0579, -0.0157]
+    assert result[:3] == pytest.approx(expected, abs=1e-3)

@@ -96,3 +96,10 @@ def test_a_note_names_a_mode_that_keeps_all_blocks_on_the_card():
     placement = place(with_cache_mode(decoder, mode), request, pc)
     assert not placement.layout.on_cpu(0)
     assert "--cache-mode" not in placement.table()
+
+
+def test_a_block_that_is_added_later_gets_the_mode_too():
+    """As the prediction head is."""
+    plain, mode = model(blocks=2), CacheMode(6, 4)
+    mixed = replace(plain, blocks=(with_cache_mode(plain, mode).blocks[0], plain.blocks[1]))
+    assert [block.attention.cache for block in with_cache_mode(mixed, mode).blocks] == [mode] * 2
