@@ -106,10 +106,10 @@ class Parts:
 
     @cached_property
     def sliding(self) -> list[bool]:
-        """Whether each layer has a window."""
+        """Whether each layer has a window, in a family with a `window_period`."""
         config, period = self.config, self.window_period
-        if not period:
-            return [False] * len(self.layers)
+        if len(self.layers) > len(self.checkpoint.tensors):
+            raise config.error(_LAYER_COUNT, "is more than the model has tensors")
         if isinstance(config.get(_WINDOW_PATTERN), list):
             kinds = [_SLIDING if each else _FULL for each in config.list_of(bool, _WINDOW_PATTERN)]
         else:

@@ -113,7 +113,7 @@ def test_settings_that_contradict_the_weights(tmp_path, changes, message):
             "rows of 48",
         ),
         ("llama", {"head_dim": 24}, "heads of size 24"),
-        ("llama", {"head_dim": 272}, "heads of size 272"),
+        ("llama", {"head_dim": 528}, "heads of size 528"),
     ],
 )
 def test_shapes_that_the_kernels_cannot_take(write, family, settings, message):

@@ -45,6 +45,7 @@ def test_gpt_oss_s_other_settings(tmp_path):
         ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers = 1"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4_text", {"attention_k_eq_v": False}, "lacks the tensor .*v_proj"),
+        ("gpt_oss", {"num_hidden_layers": 2**31}, "more than the model has tensors"),
         ("gpt_oss", {"layer_types": ["linear_attention"] * 2}, "should give each layer"),
     ],
 )
