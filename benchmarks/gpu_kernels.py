@@ -32,7 +32,7 @@ from engine.kernels.ops import SMALL_STEP
 from engine.models import build_decoder
 from engine.placement.planner import Request, place
 from engine.runtime.runner import ModelRunner
-from engine.runtime.step import Span
+from engine.runtime.step import Span, StateSlots, tokens_before
 from tests.gpu.catalogue import MODELS, POOL_BYTES, Catalogue, Work
 from tests.gpu.offline import aim_at
 
@@ -76,6 +76,9 @@ def usual_cases() -> Iterator[Case]:
     for tokens in 1, 512:
         yield Case("windowed_attention", "gpt-oss", tokens, 128)
         yield Case("wide_attention", "gemma4", tokens, 32768)
+    for tokens in 1, 512:
+        yield Case("streams", "gemma4", tokens, 4)
+        yield from (Case(op, QWEN, tokens, 128) for op in ("delta_rule", "column_decay"))
     sparse = "indexer", "pooled_indexer", "sparse_latent_attention", "sparse_attention"
     for op, tokens in itertools.product(sparse, (1, 512)):
         yield Case(op, QWEN if op == "sparse_attention" else "r1", tokens, 32768)
@@ -253,7 +256,11 @@ def profile_model(model: str, vram_gib: float | None, threads: int | None) -> No
     report_vram("with every small step recorded")
     for tokens in placement.plan.step_tokens, 512:
         profile_steps(f"prefill of {tokens}", runner, [Span(range(tokens), 0, pages, 1)])
-    profile_steps("decode", runner, [Span([at], at, pages, 1) for at in range(512, 576)])
+    replies = [
+        Span([at], at, pages, 1, StateSlots.in_turn(at + 1), before=tokens_before(range(at), at))
+        for at in range(512, 576)
+    ]
+    profile_steps("decode", runner, replies)
 
 
 def main() -> None:

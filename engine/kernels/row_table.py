@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine.errors import EngineError
 from engine.formats import FORMATS, codebook, decode_own
 from engine.kernels.conversion import shrunk
 from engine.native import native
@@ -17,7 +16,7 @@ class RowTable:
     def __init__(
         self, processor: native.Processor, parts: Sequence[StoredTensor], scale: float
     ) -> None:
-        self._processor, self._first, self._scale = processor, parts[0], scale
+        self._processor, self._format, self._scale = processor, parts[0].format, scale
         files = {path: native.FileMapping(path) for path in {part.path for part in parts}}
         for part in parts:
             if part.offset + part.nbytes > files[part.path].size:
@@ -28,12 +27,13 @@ class RowTable:
         edges = np.cumsum([0, *(part.shape[0] for part in parts)], dtype=np.int64)
         self._stops = edges[1:]
         # Where the table's row 0 would be, if each part's file held it.
-        self._origins = np.array([part.offset for part in parts]) - edges[:-1] * self._row_bytes
+        offsets = np.array([part.offset for part in parts], np.int64)
+        self._origins = offsets - edges[:-1] * self._row_bytes
         self._levels = scale * _e4m3_values() if parts[0].format.name == "F8_E4M3" else None
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         """int64 `rows`, into contiguous float32 with room for them all."""
-        rows, format = rows.ravel(), self._first.format
+        rows, format = rows.ravel(), self._format
         parts = self._stops.searchsorted(rows, "right")
         data, out = np.empty((len(rows), self._row_bytes), np.uint8), out.reshape(len(rows), -1)
         offsets = self._origins[parts] + rows * self._row_bytes
@@ -41,14 +41,12 @@ class RowTable:
         if self._levels is not None:
             self._levels.take(data, out=out, mode="clip")
             return
-        columns = out.shape[1]
-        if not native.recode(format.name, codebook(format), data, columns, "F32", out.view("u1")):
-            raise EngineError(
-                f"{self._first.path} is damaged: tensor {self._first.name!r} holds numbers that "
-                "are infinite or undefined. Download or convert the model again."
-            )
-        if self._scale != 1:
-            out *= self._scale
+        matrix = native.Matrix(
+            self._processor, format.name, data.ravel(), *out.shape, codebook(format)
+        )
+        self._processor.dequantise_rows(
+            matrix, np.arange(len(out), dtype=np.int32), self._scale, out
+        )
 
 
 def _e4m3_values() -> np.ndarray:

@@ -76,7 +76,7 @@ def test_spinning_ranks_with_uneven_shares_match_the_cpu(tmp_path, monkeypatch):
             return runner.follow()
 
     monkeypatch.setattr("engine.kernels.gpu.GpuOps", lambda *_, **__: own.ops)
-    monkeypatch.setattr(ModelRunner, "_warm_up", lambda _: None)
+    monkeypatch.setattr(ModelRunner, "_warm_up", lambda *_: None)
     monkeypatch.setattr(Relay, "begin_step", begin_step)
     (logits, time_outs), _ = run_ranks(2, work, 16, decoder.hidden_size, wait="spin")
 
