@@ -41,7 +41,8 @@ if(WINDLASS_MODULE)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(windlass_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
                       csrc/module.cpp csrc/bind_platform.cpp csrc/bind_kernels.cpp
-                      csrc/bind_residuals.cpp csrc/bind_staging.cpp csrc/convert/bind_convert.cpp
+                      csrc/bind_residuals.cpp csrc/bind_sparse.cpp
+                      csrc/bind_staging.cpp csrc/convert/bind_convert.cpp
                       csrc/paging/bind_paging.cpp)
   target_link_libraries(windlass_native PRIVATE windlass_convert windlass_kernels windlass_platform)
   set_source_files_properties(csrc/module.cpp PROPERTIES COMPILE_DEFINITIONS

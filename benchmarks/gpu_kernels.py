@@ -80,7 +80,7 @@ def usual_cases() -> Iterator[Case]:
         yield Case("streams", "gemma4", tokens, 4)
         yield from (Case(op, QWEN, tokens, 128) for op in ("delta_rule", "column_decay"))
     sparse = "indexer", "pooled_indexer", "sparse_latent_attention", "sparse_attention"
-    for op, tokens in itertools.product(sparse, (1, 512)):
+    for op, tokens in itertools.product((*sparse, "compressed_attention"), (1, 512)):
         yield Case(op, QWEN if op == "sparse_attention" else "r1", tokens, 32768)
     yield from (Case("head", QWEN, 1, format) for format in FORMATS)
     for tokens, format in itertools.product((1, 4, 512), ("EXL3_4_MCG", "EXL3_4_MUL1")):

@@ -8,6 +8,7 @@ add_library(windlass_kernels STATIC
   ops/all_reduce.cpp
   ops/attend_spans.cpp
   ops/attention.cpp
+  ops/compressed_attention.cpp
   ops/experts.cpp
   ops/latent_attention.cpp
   ops/linear.cpp

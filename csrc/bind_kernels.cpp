@@ -8,7 +8,7 @@
 
 #include "csrc/bind_program.h"
 #include "csrc/expert_service.h"
-#include "csrc/ops/indexer.h"
+#include "csrc/ops/recurrent.h"
 #include "csrc/paging/pager.h"
 
 namespace {
@@ -25,26 +25,6 @@ Vector row_of(const std::optional<InArray>& array, int id) {
   require(id >= 0 && size_t(id) < array->shape(0), "biases and scales need a row for each expert");
   return {rows(*array)[id], array->shape(1)};
 }
-
-// One layer's pooled keys, as a step sees them.
-struct HeldKeys {
-  std::array<int, 4> sizes;
-  bool overlaps, interleaved;
-  std::array<OptionalVector, 3> vectors;
-  float eps;
-  Array<Half, 2> pages;
-  Indices index, sequence;
-  Array<const int32_t, 2> page_table;
-  InArray rotation;
-
-  Pooling pooling() const {
-    const auto [size, group, first_turned, turned] = sizes;
-    const auto& [norm, norm_bias, gate_bias] = vectors;
-    return {size,        group,      overlaps,        first_turned,    turned,
-            interleaved, span(norm), span(norm_bias), span(gate_bias), eps};
-  }
-  Batch batch() const { return {span(index), span(sequence), rows(page_table), rows(rotation)}; }
-};
 
 void bind_weights(nb::module_& module) {
   nb::class_<HeldMatrix>(module, "Matrix")
@@ -119,12 +99,6 @@ void bind_processor(nb::module_& module) {
 }
 
 void bind_program(nb::module_& module) {
-  nb::class_<HeldKeys>(module, "PooledKeys")
-      .def(nb::init<std::array<int, 4>, bool, bool, std::array<OptionalVector, 3>, float,
-                    Array<Half, 2>, Indices, Indices, Array<const int32_t, 2>, InArray>(),
-           "sizes"_a, "overlaps"_a, "interleaved"_a, "vectors"_array, "eps"_a, "pages"_array,
-           "index"_array, "sequence"_array, "page_table"_array, "rotation"_array);
-
   nb::class_<Program>(module, "Program")
       .def(nb::init<Processor&>(), "processor"_a, nb::keep_alive<1, 2>())
       .def(
@@ -245,26 +219,6 @@ void bind_program(nb::module_& module) {
           "sequence"_array, "page_table"_array, "rotation"_array, "selected"_array.none(),
           "selected_group"_a, "out"_array)
       .def(
-          "pool_keys",
-          [](Program& program, InArray projected, HeldKeys keys, std::optional<OutArray> states,
-             std::optional<Array<const int32_t, 2>> passes) {
-            program.ops.emplace_back([=](Processor& cpu) {
-              pool_keys(cpu, rows(projected), keys.pooling(), rows(keys.pages), rows(states),
-                        rows(passes), keys.batch());
-            });
-          },
-          "projected"_array, "keys"_a, "states"_array.none(), "passes"_array.none())
-      .def(
-          "select_keys",
-          [](Program& program, OutArray queries, std::optional<InArray> weights,
-             OptionalVector query_norm, HeldKeys keys, Array<int32_t, 2> out) {
-            program.ops.emplace_back([=](Processor& cpu) {
-              select_keys(cpu, rows(queries), rows(weights), span(query_norm), keys.pooling(),
-                          rows(keys.pages), keys.batch(), rows(out));
-            });
-          },
-          "queries"_array, "weights"_array.none(), "query_norm"_array.none(), "keys"_a, "out"_array)
-      .def(
           "delta_rule",
           [](Program& program, InArray projected, std::array<int, 3> sizes, bool tiled,
              std::array<Array<const float, 1>, 4> vectors, float eps, bool sigmoid_gates,
@@ -303,16 +257,16 @@ void bind_program(nb::module_& module) {
       .def(
           "route",
           [](Program& program, InArray logits, bool normalise, bool sigmoid, OptionalVector bias,
-             int groups, int kept_groups, int group_leaders, Array<int32_t, 2> experts,
-             OutArray weights) {
+             int groups, int kept_groups, int group_leaders, bool root_softplus,
+             Array<int32_t, 2> experts, OutArray weights) {
             program.ops.emplace_back([=](Processor& cpu) {
-              const Gating gating{normalise, sigmoid,     span(bias),
-                                  groups,    kept_groups, group_leaders};
+              const Gating gating{normalise,   sigmoid,       span(bias),   groups,
+                                  kept_groups, group_leaders, root_softplus};
               route(cpu, rows(logits), gating, rows(experts), rows(weights));
             });
           },
           "logits"_array, "normalise"_a, "sigmoid"_a, "bias"_array.none(), "groups"_a,
-          "kept_groups"_a, "group_leaders"_a, "experts"_array, "weights"_array)
+          "kept_groups"_a, "group_leaders"_a, "root_softplus"_a, "experts"_array, "weights"_array)
       .def(
           "mix_experts",
           [](Program& program, InArray x, const HeldBank& held, Array<const int32_t, 2> experts,

@@ -16,5 +16,6 @@ void bind_platform(nanobind::module_& module);
 void bind_kernels(nanobind::module_& module);
 void bind_paging(nanobind::module_& module);
 void bind_residuals(nanobind::module_& module);
+void bind_sparse(nanobind::module_& module);
 void bind_staging(nanobind::module_& module);
 void bind_convert(nanobind::module_& module);

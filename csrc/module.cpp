@@ -8,6 +8,7 @@ NB_MODULE(windlass_native, module) {
   bind_kernels(module);
   bind_paging(module);
   bind_residuals(module);
+  bind_sparse(module);
   bind_staging(module);
   bind_convert(module);
 }

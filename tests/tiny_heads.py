@@ -7,7 +7,7 @@ import numpy as np
 from tests.tiny_hybrids import is_hybrid
 from tests.tiny_models import TinyModel, tiny_model
 
-FAMILIES = "deepseek_v3", "glm4_moe", "qwen3_next", "qwen3_5_moe_text"
+FAMILIES = "deepseek_v3", "deepseek_v32", "glm4_moe", "qwen3_next", "qwen3_5_moe_text"
 # By DeepSeek's names: Qwen's, and GGUF's.
 _NAMES = {
     "enorm": ("pre_fc_norm_embedding", "enorm"),

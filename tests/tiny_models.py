@@ -15,7 +15,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests import tiny_hybrids, tiny_sparse, tiny_streams, tiny_windows
+from tests import tiny_hybrids, tiny_sparse, tiny_streams, tiny_v4, tiny_windows
 from tests.tiny_hybrids import is_centred, is_hybrid
 
 _GRANITE = {
@@ -84,6 +84,7 @@ _FAMILIES = {
     "deepseek_v2": ("deepseek2", "DeepseekV2", _V2),
     "deepseek_v3": ("deepseek2", "DeepseekV3", _V3),
     "deepseek_v32": ("deepseek32", "DeepseekV32", _V3 | tiny_sparse.INDEXER),
+    "deepseek_v4": ("deepseek4", "DeepseekV4", tiny_v4.SETTINGS),
     "glm_moe_dsa": ("glm-dsa", "GlmMoeDsa", _V3 | tiny_sparse.GLM),
     "kimi_k2": ("deepseek2", "DeepseekV3", _K2),
     "glm4_moe": ("glm4moe", "Glm4Moe", _GLM),
@@ -185,6 +186,9 @@ class TinyModel:
                     key, value, gguf.GGUFValueType.UINT32 if is_count else kind, item
                 )
         for name, values in tensors.items():
+            if getattr(values, "dtype", None) == np.int32:
+                writer.add_tensor(name, values)
+                continue
             if isinstance(values, tuple):  # an array and its own type
                 values, kind = values
             else:
@@ -218,6 +222,7 @@ class TinyModel:
             own |= self._latent_metadata() | tiny_sparse.gguf_metadata(config)
         own |= tiny_windows.gguf_settings(config)
         own |= tiny_streams.gguf_metadata(config)
+        own |= tiny_v4.gguf_settings(config) if architecture == "deepseek4" else {}
         padding = range(len(TOKENS), config["vocab_size"])
         return {f"{architecture}.{key}": value for key, value in own.items()} | {
             "general.architecture": architecture,
@@ -259,6 +264,8 @@ class TinyModel:
     def gguf_tensors(self):
         """The weights as llama.cpp's converter names and arranges them."""
         config = self.config
+        if config["model_type"] == "deepseek_v4":
+            return tiny_v4.gguf_tensors(config, self.weights)
         size = _head_size(config)
         reorders = _FAMILIES[config["model_type"]][0].startswith(("llama", "granite"))
         tensors, experts = {}, {}
@@ -329,7 +336,9 @@ def tiny_model(family="granitemoe", seed=0, *, talkative=False, **settings):
     tiny_windows.complete(config)
     rng = np.random.default_rng(seed)
     weights = {}
-    for name, shape in tiny_streams.shapes(config, _shapes(config)):
+    is_v4 = family == "deepseek_v4"
+    shapes = tiny_v4.shapes(config) if is_v4 else tiny_streams.shapes(config, _shapes(config))
+    for name, shape in shapes:
         if "norm" in name and not name.endswith("bias"):
             values = rng.uniform(0.5, 1.5, shape) - is_centred(config, name)
         elif name.endswith("A_log"):  # from heads that forget nothing to those that keep little
@@ -346,6 +355,8 @@ def tiny_model(family="granitemoe", seed=0, *, talkative=False, **settings):
         weights[name] = values.astype(np.float32)
     tiny_streams.adjust(config, weights)
     tiny_windows.adjust(config, weights)
+    if is_v4:
+        tiny_v4.adjust(config, weights)
     if talkative:
         letters = list(b" abcdefghijklmnopqrstuvwxyz")
         head = np.zeros_like(weights["lm_head.weight"])
@@ -357,11 +368,11 @@ def tiny_model(family="granitemoe", seed=0, *, talkative=False, **settings):
 def write_safetensors_file(path, arrays, dtype="F32", misalign=0):
     header, chunks, offset = {"__metadata__": {"format": "pt"}}, [], 0
     for name, values in arrays.items():
-        kind = "I64" if values.dtype == np.int64 else dtype
-        stored = values if kind == "I64" else gguf.quantize(values, gguf.GGMLQuantizationType[kind])
+        raw = {"int64": "I64", "int8": "I8", "uint8": "F8_E8M0"}.get(values.dtype.name)
+        stored = values if raw else gguf.quantize(values, gguf.GGMLQuantizationType[dtype])
         chunks.append(stored.tobytes())
         extent = [offset, offset := offset + len(chunks[-1])]
-        header[name] = {"dtype": kind, "shape": values.shape, "data_offsets": extent}
+        header[name] = {"dtype": raw or dtype, "shape": values.shape, "data_offsets": extent}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8 + misalign)
     Path(path).write_bytes(len(text).to_bytes(8, "little") + text + b"".join(chunks))

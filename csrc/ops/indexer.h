@@ -38,6 +38,9 @@ struct PooledPages {
   const Batch& batch;
 };
 
+// Saturating.
+void store_halves(const float* x, int size, Half* out);
+
 // As read_passes, which must also agree with the batch.
 std::vector<StatePass> read_passes_of(const Batch&, Rows<const int32_t> table, int slots);
 

@@ -103,6 +103,7 @@ struct Gating {
   bool sigmoid = false;
   Vector bias{};  // empty for none
   int groups = 1, kept_groups = 1, group_leaders = 1;
+  bool root_softplus = false;
 };
 
 struct Batch {

@@ -74,11 +74,7 @@ struct PoolingStep {
     }
     cpu.kernels.rotate(key + pooling.first_turned, rotation(pass, token - group + 1),
                        pooling.turned / 2, pooling.interleaved);
-    Half* out = pages.key(token, pages.count(token) - 1);
-    for (int i = 0; i < size; ++i) {
-      convert::store_half(std::clamp(key[i], -65504.0f, 65504.0f),
-                          reinterpret_cast<uint8_t*>(out + i));
-    }
+    store_halves(key, size, pages.key(token, pages.count(token) - 1));
   }
 
   // Leaves in a slot what the rows from `stop` on will need.
@@ -92,6 +88,12 @@ struct PoolingStep {
 };
 
 }  // namespace
+
+void store_halves(const float* x, int size, Half* out) {
+  for (int i = 0; i < size; ++i) {
+    convert::store_half(std::clamp(x[i], -65504.0f, 65504.0f), reinterpret_cast<uint8_t*>(out + i));
+  }
+}
 
 std::vector<StatePass> read_passes_of(const Batch& batch, Rows<const int32_t> table, int slots) {
   std::vector<StatePass> passes = read_passes(table, static_cast<int>(batch.index.size()), slots);

@@ -37,7 +37,14 @@ void rule_out_weak_groups(const Gating& gating, std::span<float> ranks) {
   }
 }
 
-void score(Vector logits, bool sigmoid, float* scores) {
+void score(Vector logits, const Gating& gating, float* scores) {
+  if (gating.root_softplus) {
+    std::ranges::transform(logits, scores, [](float x) {
+      return std::sqrt(std::max(x, 0.0f) + std::log1p(std::exp(-std::abs(x))));
+    });
+    return;
+  }
+  const bool sigmoid = gating.sigmoid;
   const float peak = *std::ranges::max_element(logits);
   float total = 0;
   for (size_t i = 0; i < logits.size(); ++i) {
@@ -66,7 +73,7 @@ void route(Processor& cpu, Input logits, const Gating& gating, Rows<int32_t> exp
 
   cpu.each_row(logits.count, 8 * count, [&](int token) {
     float scores[kMostExperts], ranks[kMostExperts];
-    score(Vector(logits[token], count), gating.sigmoid, scores);
+    score(Vector(logits[token], count), gating, scores);
     for (int i = 0; i < count; ++i) {
       ranks[i] =
           by_logit ? logits[token][i] : scores[i] + (gating.bias.empty() ? 0 : gating.bias[i]);

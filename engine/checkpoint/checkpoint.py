@@ -14,10 +14,21 @@ from engine.weights import StoredTensor
 _RAW_ENDINGS = {
     "F8_E4M3": ("",),
     "F8_E8M0": ("_scale", "_scale_inv"),
-    "I8": tuple(f".numa.{part}.weight" for part in range(64)),
-    "I32": ("_packed", "_shape"),
+    "I8": (
+        *(f".numa.{part}.weight" for part in range(64)),
+        ".w1.weight",
+        ".w2.weight",
+        ".w3.weight",
+    ),
+    "I32": ("tid2eid", "tid2eid.weight", "_packed", "_shape"),
     "U8": ("_blocks", "_scales"),
-    "I64": ("_shape", ".layer_multipliers", ".ngram_heads_offsets", ".ngram_heads_vocab_sizes"),
+    "I64": (
+        "_shape",
+        "tid2eid",
+        ".layer_multipliers",
+        ".ngram_heads_offsets",
+        ".ngram_heads_vocab_sizes",
+    ),
 }
 
 

@@ -21,6 +21,7 @@ from engine.kernels.ops import (
     SWIGLU,
     Activation,
     Batch,
+    CompressedHeads,
     Deferral,
     DeltaHeads,
     ExpertShare,
@@ -58,8 +59,10 @@ def _as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def _native_keys(pooling: Pooling, pages: np.ndarray, batch: Batch) -> native.PooledKeys:
+    rotary = pooling.rotary or range(batch.rotation.shape[1])
     return native.PooledKeys(
         (pooling.size, pooling.group, pooling.turned.start, len(pooling.turned)),
+        (rotary.start, len(rotary)),
         pooling.overlaps,
         pooling.interleaved,
         (pooling.norm, pooling.norm_bias, pooling.gate_bias),
@@ -165,8 +168,6 @@ class CpuOps:
         return route
 
     def kv_pages(self, pages: int, heads: Heads | LatentHeads | Pooling) -> np.ndarray:
-        if isinstance(heads, Pooling):
-            return self.allocate((pages, heads.page_keys * heads.size), "uint16")
         return self.allocate((pages, PAGE_TOKENS * heads.token_bytes // 2), "uint16")
 
     def matrix_from(
@@ -296,6 +297,12 @@ class CpuOps:
     ) -> None:
         self._program.linear(x, weights, bias, scale, accumulate, out)
 
+    def linear_by_group(
+        self, x: np.ndarray, weights: native.Matrix, groups: int, out: np.ndarray
+    ) -> None:
+        rows = len(x) * groups
+        self._program.linear_by_head(x.reshape(rows, -1), weights, groups, out.reshape(rows, -1))
+
     def gated(
         self,
         x: np.ndarray,
@@ -394,6 +401,34 @@ class CpuOps:
             batch.selected,
         )
 
+    def compressed_attention(
+        self,
+        queries: np.ndarray,
+        rows: np.ndarray,
+        heads: CompressedHeads,
+        window: np.ndarray,
+        pages: np.ndarray | None,
+        batch: Batch,
+        out: np.ndarray,
+    ) -> None:
+        self._program.compressed_attention(
+            queries,
+            rows,
+            (heads.queries, heads.window, heads.rotary.start, len(heads.rotary)),
+            heads.scale,
+            (heads.row_norm, heads.sinks),
+            heads.eps,
+            window.view(np.uint16),
+            batch.passes,
+            _native_keys(heads.keys, pages, batch) if heads.keys and pages is not None else None,
+            batch.index,
+            batch.sequence,
+            batch.page_table,
+            batch.rotation,
+            batch.selected if heads.selects else None,
+            out,
+        )
+
     def delta_rule(
         self,
         projected: np.ndarray,
@@ -433,6 +468,7 @@ class CpuOps:
             gating.groups,
             gating.kept_groups,
             gating.group_leaders,
+            gating.root_softplus,
             out.experts,
             out.weights,
         )

@@ -155,13 +155,19 @@ class Pooling:
     gate_bias: Buffer | None = None  # float32, a token's gates for each place in a group
     # If true, values and gates have two halves: one for the next group's key, one for their own.
     overlaps: bool = False
-    turned: range = range(0)  # the columns that are rotated: none, or as many as Batch.rotation has
-    interleaved: bool = False  # as in Heads
+    turned: range = range(0)  # the columns that are rotated: none, or as many as `rotary` has
+    # These two are as in Heads.
+    interleaved: bool = False
+    rotary: range | None = None
 
     @property
     def page_keys(self) -> int:
         """A key lies in the page of its group's last token."""
         return -(-PAGE_TOKENS // self.group)
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.page_keys * self.size // PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -172,6 +178,28 @@ class IndexHeads:
     keys: Pooling  # of a size up to 256
     weighted: bool  # or else all weights are 1
     query_norm: Buffer | None = None  # as in Heads, with the keys' eps
+
+
+@dataclass(frozen=True)
+class CompressedHeads:
+    """Attention in which all heads share one row a token, which is both its key and its value.
+
+    A token attends to the rows of its window, and to the pooled key of each whole group. Queries
+    pass an RMS norm with no weights. They and the rows have their last columns rotated in adjacent
+    pairs, and each head's result is rotated back.
+    """
+
+    queries: int
+    size: int  # a multiple of 32, at most 512
+    window: int  # at least 2
+    scale: float
+    row_norm: Buffer  # float32 [size]
+    eps: float
+    # These two are as in Heads.
+    sinks: Buffer
+    rotary: range
+    keys: Pooling | None  # of the same size, and rotated alike
+    selects: bool  # only the keys that Batch.selected names
 
 
 @dataclass(frozen=True)
@@ -216,6 +244,7 @@ class Gating:
     groups: int = 1
     kept_groups: int = 1
     group_leaders: int = 1
+    root_softplus: bool = False  # with `sigmoid`: sqrt(log(1 + exp(logit))) takes its place
 
 
 @dataclass(frozen=True)
@@ -425,6 +454,9 @@ class Ops(Protocol):
     ) -> None:
         """Write or add scale * (x @ W.T + bias), where W is `weights` stacked by rows."""
 
+    def linear_by_group(self, x: Operand, weights: Matrix, groups: int, out: Operand) -> None:
+        """Each equal run of inputs has its own equal run of the matrix's rows, a multiple of 32."""
+
     def gated(
         self, x: Operand, gate: Matrix, up: Matrix, out: Operand, activation: Activation = SWIGLU
     ) -> None:
@@ -466,6 +498,22 @@ class Ops(Protocol):
         """Fill `batch.selected` with each token's best keys; of equals, the earliest.
 
         The heads' weights are the last columns of `weights`. `queries` may be overwritten.
+        """
+
+    def compressed_attention(
+        self,
+        queries: Buffer,
+        rows: Buffer,
+        heads: CompressedHeads,
+        window: Buffer,
+        pages: KvPages | None,
+        batch: Batch,
+        out: Operand,
+    ) -> None:
+        """A token's row is the last columns of `rows`. Both inputs may be overwritten.
+
+        `window` is float32, with room in each slot for window - 1 rows of float16. `pages` must
+        hold the step's own keys already.
         """
 
     def delta_rule(

@@ -130,6 +130,8 @@ def softmax(x: np.ndarray) -> np.ndarray:
 def route(logits: np.ndarray, top_k: int, gating: Gating) -> tuple[np.ndarray, np.ndarray]:
     """The gating's bias is a numpy array."""
     scores = 1 / (1 + np.exp(-logits, dtype=float)) if gating.sigmoid else softmax(logits)
+    if gating.root_softplus:
+        scores = np.sqrt(np.logaddexp(0, logits, dtype=float))
     ranks = scores if gating.bias is None else scores + gating.bias
     groups = ranks.reshape(len(logits), gating.groups, -1).copy()
     leaders = np.sort(groups)[..., -gating.group_leaders :].sum(axis=-1)

@@ -7,6 +7,7 @@ from itertools import pairwise
 from engine.kernels.ops import Buffer, ExpertWeights, Operand, Ops
 from engine.layers.attention import Attention
 from engine.layers.base import Connection, Norm, Source, normed_operand
+from engine.layers.compressed_attention import CompressedAttention
 from engine.layers.delta_net import DeltaNet
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
 from engine.layers.indexer import NO_INDEXER, Indexer, SharedSelection
@@ -41,7 +42,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Block:
-    attention: Attention | LatentAttention | DeltaNet
+    attention: Attention | LatentAttention | CompressedAttention | DeltaNet
     feed_forward: GatedMlp | MixtureOfExperts
     connections: tuple[Connection, ...] = ()  # for each of the two, in all blocks or in none
     ngrams: NgramEmbedding | None = None  # added to the residual first

@@ -20,6 +20,7 @@ from engine.kernels.ops import (
 )
 from engine.layers.base import Allotment, Apply, Norm, absent
 from engine.layers.sharding import Share, input_unit
+from engine.layers.token_routing import load_table_router
 from engine.weights import StoredTensor
 
 Meanwhile: TypeAlias = Callable[[], None] | None
@@ -85,6 +86,7 @@ class MixtureOfExperts:
     shared: GatedMlp | None = None  # the experts that every token uses, behind the same norm
     deferral: Deferral = NO_DEFERRAL
     router_bias: StoredTensor | None = None  # of the logits
+    token_experts: StoredTensor | None = None  # [vocabulary, top_k]; it stays on the host
 
     def dense_tensors(self) -> tuple[StoredTensor, ...]:
         vectors = filter(None, (self.gating_bias, self.router_bias, *self.experts.vectors))
@@ -112,7 +114,10 @@ class MixtureOfExperts:
         bias = ops.vector(self.gating_bias) if self.gating_bias else None
         bank = ops.expert_bank(self.experts, self.top_k, allotment.experts)
         router_bias = ops.vector(self.router_bias) if self.router_bias else None
-        route = ops.router(self.router, replace(self.gating, bias=bias), bank, router_bias)
+        if self.token_experts:
+            route = load_table_router(ops, allotment, self.token_experts, self.router, self.gating)
+        else:
+            route = ops.router(self.router, replace(self.gating, bias=bias), bank, router_bias)
 
         def add(x: Operand, routed_by: Operand, out: Buffer, meanwhile: Meanwhile) -> Routing:
             tokens = out.shape[0]

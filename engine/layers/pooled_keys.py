@@ -28,6 +28,7 @@ class PooledKeys:
     gate_bias: StoredTensor | None = None  # [group, the gate's rows]
     turned: range = range(0)
     interleaved: bool = False
+    rotary: range | None = None
 
     @property
     def size(self) -> int:
@@ -70,6 +71,7 @@ class PooledKeys:
             overlaps=self.overlaps,
             turned=self.turned,
             interleaved=self.interleaved,
+            rotary=self.rotary,
         )
         pages, floats = ops.kv_pages(allotment.kv_pages, pooling), self.state_bytes // 4
         states = ops.allocate((allotment.state_slots, floats), "float32") if floats else None

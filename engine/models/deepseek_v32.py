@@ -1,5 +1,6 @@
 """DeepSeek V3.2 and GLM-5: V3, in which a token attends only to what an indexer selects."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from engine.checkpoint import Checkpoint
@@ -25,8 +26,7 @@ _GLM_5_2_CONTEXT = 1 << 20
 
 
 def build(checkpoint: Checkpoint) -> Decoder:
-    parts = read_parts(checkpoint, _V32)
-    return _decoder(parts, [True] * len(parts.layers), interleaved=False)
+    return _decoder(read_parts(checkpoint, _V32), interleaved=False)
 
 
 def build_glm(checkpoint: Checkpoint) -> Decoder:
@@ -34,15 +34,18 @@ def build_glm(checkpoint: Checkpoint) -> Decoder:
     config = parts.config
     if config.integer("context_length", 0) >= _GLM_5_2_CONTEXT:
         config = config.with_defaults(_GLM_5_2)
+    parts.norm("attn_norm", parts.layers[-1], parts.hidden)  # so that the layers can be listed
     interleaved = config.flag("indexer_rope_interleave", True)
-    return _decoder(parts, selecting_layers(config, parts.layers), interleaved)
+    return _decoder(parts, interleaved, selecting_layers(config, parts.layers))
 
 
-def _decoder(parts: LatentParts, selecting: list[bool], interleaved: bool) -> Decoder:
+def _decoder(parts: LatentParts, interleaved: bool, selecting: Sequence[bool] = ()) -> Decoder:
+    """Layers past the end of `selecting`, such as a prediction head, select for themselves."""
+
     def block(layer: int) -> Block:
         attention = parts.latent_attention(layer)
         indexer: Indexer | SharedSelection = SharedSelection(parts.config.integer(TOP_K))
-        if layer not in parts.layers or selecting[layer]:  # a prediction head has its own
+        if layer >= len(selecting) or selecting[layer]:
             indexer = read_indexer(parts, layer, attention.query.shape[1], interleaved)
         else:
             parts.tensors.ignore(f"blk.{layer}.indexer.")  # copies, in those early files

@@ -24,7 +24,7 @@ def clamped(
     """With a limit on the inputs of its activations."""
 
     def activation(gguf_key: str) -> Activation:
-        config, keys = parts.config, ("swiglu_limit", gguf_key)
+        config, keys = parts.config, ("swiglu_limit", gguf_key, "swiglu_clamp_exp")
         if isinstance(listed := config.get(keys), list) and layer < len(listed):
             config = Fields({gguf_key: listed[layer]}, config.source)
         limit = config.number(keys, 0.0, positive=False)

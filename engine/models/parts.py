@@ -59,6 +59,7 @@ class Parts:
     # If not 0, layers attend within a window, but for each last one of so many.
     window_period = 0
     activations: tuple[str, ...] = ("silu", "swish")
+    own_names: Mapping[str, tuple[str, ...]] = {}  # which take the place of those in SAVED_AS
 
     def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, object]) -> None:
         """`defaults` are what transformers assumes where the family's config.json is silent."""
@@ -67,7 +68,7 @@ class Parts:
         if not self.is_gguf:
             config = config.with_defaults({"rms_norm_eps": 1e-6, **defaults})
         self.config = config
-        self.tensors = Tensors(checkpoint)
+        self.tensors = Tensors(checkpoint, self.own_names)
         self.layers = range(layer_count(config))
         self.hidden = config.integer(("hidden_size", "embedding_length"))
         self._eps = config.number(("rms_norm_eps", "attention.layer_norm_rms_epsilon"))

@@ -7,6 +7,7 @@ from engine.errors import EngineError
 from engine.layers.decoder import Decoder
 from engine.models import (
     deepseek,
+    deepseek_v4,
     deepseek_v32,
     gemma4,
     glm4_moe,
@@ -25,9 +26,11 @@ from engine.models import (
 FAMILIES: dict[str, Callable[[Checkpoint], Decoder]] = {
     "deepseek2": deepseek.build,
     "deepseek32": deepseek_v32.build,
+    "deepseek4": deepseek_v4.build,
     "deepseek_v2": deepseek.build,
     "deepseek_v3": deepseek.build,
     "deepseek_v32": deepseek_v32.build,
+    "deepseek_v4": deepseek_v4.build,
     "gemma4": gemma4.build,
     "gemma4_text": gemma4.build,
     "glm-dsa": deepseek_v32.build_glm,

@@ -79,6 +79,13 @@ class ScaledTensors:
         rows = replace(values, shape=(*scales.shape[:-1], 16 * scales.shape[-1]))
         return four_bit_floats(rows, scales), (values.name, scales.name)
 
+    def pairs(self, values: StoredTensor) -> tuple[StoredTensor, Sequence[str]]:
+        """The same for DeepSeek's bytes, each of which holds two floats."""
+        scales = self._companion(values, f"{values.name}_scale")
+        if len(scales.shape) != 2:
+            raise _misfit(values, scales)
+        return four_bit_floats(values, scales), (values.name, scales.name)
+
     def _companion(self, values: StoredTensor, *names: str) -> StoredTensor:
         for name in names:
             if (tensor := self._stored.get(name)) is not None:

@@ -1,5 +1,6 @@
 """Finding a model's tensors by role in either container, and checking each."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 from engine.checkpoint import Checkpoint
@@ -28,7 +29,11 @@ _NEVER_QUANTISED += tuple(
 )
 _NEVER_QUANTISED += ("indexer.proj.weight",)  # which chooses keys as a router does experts
 # And the few rows that weigh the residual's streams, or an indexer's tokens.
-_NEVER_QUANTISED += ("indexer_compressor_ape.weight", "output_hc_fn.weight")
+_NEVER_QUANTISED += (
+    "indexer_compressor_ape.weight",
+    "attn_compressor_ape.weight",
+    "output_hc_fn.weight",
+)
 _NEVER_QUANTISED += tuple(f"hc_{a}_{b}.weight" for a in ("attn", "ffn") for b in ("fn", "inject"))
 _NO_PRODUCT = "_conv1d"
 # How the roles end that are bare parameters in transformers, as stacked experts are.
@@ -42,8 +47,10 @@ _STREAM_GATES = ("hc_", "output_hc_")
 class Tensors:
     """Roles are like `attn_q.weight`. It keeps count, so that no tensor is silently ignored."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+    def __init__(
+        self, checkpoint: Checkpoint, own_names: Mapping[str, tuple[str, ...]] = {}
+    ) -> None:
+        self._checkpoint, self._own_names = checkpoint, own_names
         self._stored = checkpoint.tensors
         self._unused = {
             name
@@ -160,6 +167,8 @@ class Tensors:
             tensor, used = self._scaled.nibbles(tensor)
         elif tensor.name.endswith(BLOCKS):
             tensor, used = self._scaled.blocks(tensor)
+        elif tensor.format.name == "I8":
+            tensor, used = self._scaled.pairs(tensor)
         elif tensor.format.name == "F8_E4M3":
             tensor, used = self._scaled.floats(tensor)
         else:
@@ -190,6 +199,9 @@ class Tensors:
             ]
         stem, _, kind = role.rpartition(".")
         prefix = "" if layer is None else f"model.layers.{layer}."
+        if stem in self._own_names:  # each of which may be a bare parameter
+            stems = [prefix + name.format(e=expert) for name in self._own_names[stem]]
+            return [f"{name}.{kind}" for name in stems] + stems
         if role in SAVED_WHOLE:
             return [prefix + SAVED_WHOLE[role]]
         stems = [prefix + name.format(e=expert) for name in SAVED_AS.get(stem, ())]

@@ -11,6 +11,7 @@ from engine.kernels.gpu import workspace
 from engine.kernels.gpu.workspace import ALIGNMENT, BRIEF_STEP, Array
 from engine.kernels.ops import PAGE_TOKENS, SMALL_STEP
 from engine.layers.attention import Attention
+from engine.layers.compressed_attention import CompressedAttention
 from engine.layers.connections import GatedStreams
 from engine.layers.decoder import Block, Decoder
 from engine.layers.delta_net import DeltaNet
@@ -22,7 +23,7 @@ from engine.layers.sandwich import BranchedMixture
 from engine.placement.plan import Plan
 from engine.weights import StoredTensor, Trellis
 
-Layer = Attention | LatentAttention | DeltaNet | GatedMlp | MixtureOfExperts
+Layer = Attention | LatentAttention | CompressedAttention | DeltaNet | GatedMlp | MixtureOfExperts
 
 # Bytes for a value in a large step, and in a small one.
 _FLOAT, _HALF, _NARROW, _OPERAND = (4, 4), (2, 2), (2, 4), (2, 5.125)
@@ -86,7 +87,11 @@ def working_memory(
 
 
 def _indexer(layer: Layer) -> Indexer | None:
-    indexer = layer.indexer if isinstance(layer, Attention | LatentAttention) else None
+    indexer = (
+        layer.indexer
+        if isinstance(layer, Attention | LatentAttention | CompressedAttention)
+        else None
+    )
     return indexer if isinstance(indexer, Indexer) else None
 
 
@@ -116,6 +121,15 @@ def _buffers(layer: Layer, hidden: int) -> Iterator[_Buffer]:
         yield _Buffer("compressed", narrow, _OPERAND)
         yield _Buffer("queries", layer.heads * (layer.plain_size + layer.rotated_size), _NARROW)
         yield _Buffer("attended", layer.heads * layer.value_size, _OPERAND)
+    elif isinstance(layer, CompressedAttention):
+        attended, narrow = layer.query.shape
+        yield _Buffer("latents", narrow + layer.head_size, _NARROW)
+        yield _Buffer("compressed", narrow, _OPERAND)
+        yield _Buffer("queries", attended, _NARROW)
+        yield _Buffer("attended", attended, _OPERAND)
+        yield _Buffer("narrowed", layer.output.shape[1], _OPERAND)
+        yield _Buffer("recent_rows", layer.head_size, _HALF)
+        yield _Buffer("unpooled", layer.keys.projected_size if layer.keys else 0, _FLOAT)
     elif isinstance(layer, GatedMlp):
         yield _Buffer("inner", layer.width, _OPERAND)
         if layer.output_gate:
@@ -168,6 +182,8 @@ def _scratch(layer: Layer, plan: Plan, small: bool) -> Iterator[Array]:
 def _attention_scratch(layer: Layer, small: bool) -> list[Array]:
     if isinstance(layer, Attention):
         return workspace.split_arrays(layer.heads, layer.head_size, small)
+    if isinstance(layer, CompressedAttention) and small:
+        return workspace.compressed_arrays(layer.heads, layer.head_size)
     if not isinstance(layer, LatentAttention):
         return []
     heads, rotated = layer.heads, layer.rotated_size

@@ -22,7 +22,12 @@ from engine.text.tokenizer import Tokenizer
 MAX_TEMPLATE_CHARACTERS = 1 << 20
 _REMEDY = "Give a Jinja template file with --chat-template."
 # These models come with a program in place of a template, and no checkpoint's code is run.
-_OWN_TEMPLATES = {"deepseek_v32": "deepseek_v32", "deepseek32": "deepseek_v32"}
+_OWN_TEMPLATES = {
+    "deepseek_v32": "deepseek_v32",
+    "deepseek32": "deepseek_v32",
+    "deepseek_v4": "deepseek_v4",
+    "deepseek4": "deepseek_v4",
+}
 
 Messages = Sequence[Mapping[str, Any]]
 

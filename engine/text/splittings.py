@@ -81,6 +81,7 @@ SPLITTINGS = {
         "deepseek-llm": Splitting(_DEEPSEEK_LLM, adds_start=True),
         "deepseek-coder": Splitting(_DEEPSEEK_CODER, adds_start=True),
         "deepseek-v3": Splitting(_DEEPSEEK_V3, adds_start=True),
+        "joyai-llm": Splitting(_DEEPSEEK_V3),  # DeepSeek V4's
         "kimi-k2": KIMI,
         "qwen35": Splitting((_QWEN35,), composes=True),
         "glm4": Splitting((_LLAMA3,), whole_words=True),

@@ -9,6 +9,8 @@ from engine.kernels.cache_mode import CacheMode
 from engine.kernels.gpu import (
     addition,
     attention,
+    by_group,
+    compressed_attention,
     dense,
     embedding,
     experts,
@@ -38,6 +40,7 @@ from engine.kernels.ops import (
     SWIGLU,
     Activation,
     Batch,
+    CompressedHeads,
     DeltaHeads,
     ExpertVectors,
     Gating,
@@ -370,6 +373,28 @@ class Catalogue:
         started = pooling.pool_keys(rows, keys, pages, states, batch)
         started += selection.select_keys(self.workspace, queries, rows, heads, pages, batch)
         return Work(started, pages.nbytes, 2 * tokens * (length - tokens // 2) // group * 64 * 128)
+
+    def compressed_attention(self, tuning, w, tokens, length):
+        """At DeepSeek V4's shape, with the first product after it and V4's routing."""
+        norm, buffer = self.allocate((512,), "float32"), self.workspace.buffer
+        keys = Pooling(512, 4, norm, 1e-6, turned=range(448, 512), interleaved=True)
+        heads = CompressedHeads(64, 512, 128, 0.04, norm, 1e-6, norm, range(64), keys, True)
+        passes = self._integers([[0, tokens, 0, 1, 0, 0]])
+        batch = replace(self._batch(tokens, length, 64, 4), passes=passes)
+        inputs = (
+            buffer("queries", tokens, 64 * 512, "narrow"),
+            buffer("rows", tokens, 1536, "narrow"),
+        )
+        kept = self.allocate((2, 127 * 256), "float32"), self._kv(length, 128)
+        out, narrowed = (self.workspace.operand("attended", tokens, n) for n in (64 * 512, 8192))
+        matrix = self._matrix("Q8_0", 8192, 4096)
+        started = compressed_attention.attend(self.workspace, *inputs, heads, *kept, batch, out)
+        started += by_group.linear_by_group(tuning, out, matrix, 8, narrowed)
+        gating = Gating(True, sigmoid=True, root_softplus=True)
+        started.append(
+            routing.route(buffer("y", tokens, w.experts), gating, self._routing(w, tokens))
+        )
+        return Work(started, len(matrix.data), 2 * tokens * (64 * 640 * 1024 + 8192 * 4096))
 
     def pooled_indexer(self, tuning, w, tokens, length):
         return self.indexer(tuning, w, tokens, length, group=16)

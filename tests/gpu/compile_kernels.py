@@ -43,6 +43,7 @@ def short_form(formats):
     yield "latent_attention", "r1", 512, 4096
     yield "decoded_latents", "r1", 512, (5, 5)
     yield from ((op, "widest", 1, 4096) for op in ("pooled_indexer", "sparse_attention"))
+    yield "compressed_attention", "r1", 1, 4096
     yield from (("delta_rule", "qwen3-30b", tokens, 128) for tokens in (1, 512))
     yield "column_decay", "qwen3-30b", 512, 128
     yield "streams", "qwen3-30b", 1, 4
@@ -65,6 +66,7 @@ def full_form():
         yield "column_decay", "qwen3-30b", tokens, 128
         yield "streams", "gemma4", tokens, 4
         yield from ((op, "r1", tokens, 4096) for op in ("indexer", "sparse_latent_attention"))
+        yield "compressed_attention", "r1", tokens, 4096
         yield from ((op, "widest", tokens, 4096) for op in ("pooled_indexer", "sparse_attention"))
         for model in MODELS:
             format = "Q4_K" if MODELS[model].expert_inner % 256 == 0 else "MXFP4"

@@ -17,8 +17,9 @@ from engine.kernels.ops import Deferral, ExpertShare, ExpertWeights, Gating, Rou
         (9, 15, 5, Gating(False, sigmoid=True, groups=5, kept_groups=2, group_leaders=2), True),
         (2, 384, 8, Gating(True, sigmoid=True, group_leaders=2), True),
         (3, 24, 4, Gating(True), True),
+        (3, 256, 6, Gating(True, sigmoid=True, root_softplus=True), True),
     ],
-    ids=["qwen", "plain", "v2", "v3", "odd-groups", "kimi", "biased-softmax"],
+    ids=["qwen", "plain", "v2", "v3", "odd-groups", "kimi", "biased-softmax", "v4"],
 )
 def test_routing(bench, tokens, experts, top_k, gating, biased):
     # Few distinct logits and biases make ties, of experts and of groups. Positive logits keep

@@ -84,6 +84,8 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_token_keeps_its_best_keys(bench, case):
+    if bench.interpreted and case == "glm":
+        pytest.skip("the other cases have its options, and the interpreter is slow")
     count, kept, shape, options = CASES[case]
     (pooling, inputs), ops = random_pooling(bench, *shape, **options), bench.ops
     query_norm = 1 + bench.normal(pooling.size) / 4 if case == "means" else None

@@ -100,7 +100,7 @@ def run_reference(folder, model=None, deferred=0):
         return select(scores, kept, *others)
 
     for module in model.modules():
-        if type(module).__name__.endswith("Router"):
+        if type(module).__name__.endswith("Router") and not hasattr(module, "tid2eid"):
             getattr(module, "proj", module).register_forward_pre_hook(watch)
     while True:
         watching = mock.patch.object(code, "select_topk_indices", watch_selection, create=True)
@@ -145,13 +145,17 @@ def assert_close(logits, wanted, tolerance=TOLERANCE):
     np.testing.assert_allclose(logits, wanted, rtol=0, atol=tolerance * wanted.std())
 
 
-def assert_matches(path, expected, placement="cpu", deferred=0):
-    runner = load_runner(path, placement, deferred)
-    (tokens, wanted), start = expected, 0
+def logits_by_step(runner, tokens):
+    start = 0
     for step, count in enumerate(STEPS):
         slots = StateSlots.in_turn(step)
         own, before = tokens[start : start + count], tokens_before(tokens, start)
-        logits = runner.step([Span(own, start, PAGES, count, slots, before=before)])
-        tolerance = TOLERANCE if placement == "cpu" else GPU_TOLERANCE
-        assert_close(logits, wanted[start : start + count], tolerance)
+        yield runner.step([Span(own, start, PAGES, count, slots, before=before)]).copy()
         start += count
+
+
+def assert_matches(path, expected, placement="cpu", deferred=0):
+    (tokens, wanted), tolerance = expected, TOLERANCE if placement == "cpu" else GPU_TOLERANCE
+    steps = logits_by_step(load_runner(path, placement, deferred), tokens)
+    for logits, own in zip(steps, np.split(wanted, np.cumsum(STEPS[:-1])), strict=True):
+        assert_close(logits, own, tolerance)

@@ -16,6 +16,7 @@ from engine.runtime.cache_limits import CacheLimits
 from engine.runtime.cache_setup import prepare_cache
 from engine.runtime.requests import Request, Sampled
 from engine.runtime.scheduler import Scheduler
+from tests import tiny_v4
 from tests.models import oracle
 from tests.models.oracle import PLACEMENTS, STEPS, assert_matches, load_reference, run_reference
 from tests.peer_files import peer_converter_folder
@@ -133,16 +134,32 @@ def test_files_from_llama_cpps_converter(tmp_path, expected):
             "linear_key_head_dim" in model.config
         ):  # the converter insists on a layer that drafts tokens
             model.weights["mtp.layers.0.self_attn.q_norm.weight"] = np.ones(32, np.float32)
+        if case == "deepseek_v4":
+            model.weights = tiny_v4.as_published(model.weights)
         model.write_safetensors(tmp_path / case)
     script, folders = Path(__file__).with_name("peer_converter.py"), [tmp_path / c for c in cases]
     subprocess.run([sys.executable, script, peer_converter_folder(), *folders], check=True)
     for case in cases:
-        assert_matches(tmp_path / f"{case}.gguf", expected(case))
+        tokens, logits = expected(case)
+        if case == "deepseek_v4":  # whose experts of four bits round their inputs
+            logits = np.vstack(
+                [*oracle.logits_by_step(oracle.load_runner(tmp_path / case), tokens)]
+            )
+        assert_matches(tmp_path / f"{case}.gguf", (tokens, logits))
 
 
 @pytest.mark.parametrize(
     "case",
-    ["qwen3_5_moe_text", "granitemoe", "mixtral", "qwen3_moe", "llama3", "yarn", "deepseek_v3"],
+    [
+        "qwen3_5_moe_text",
+        "granitemoe",
+        "mixtral",
+        "qwen3_moe",
+        "llama3",
+        "yarn",
+        "deepseek_v3",
+        "deepseek_v4",
+    ],
 )
 @pytest.mark.parametrize("original_format", [True, False])
 def test_what_transformers_saves(tmp_path, expected, case, original_format):

@@ -8,7 +8,10 @@ from engine.text.chat_template import own_template
 from tests.replies.families import TOOLS, USER, asks, call, calls_of, family, result
 from tests.tiny_models import tiny_model
 
-PEER_TEMPLATES = {"deepseek_v32": "deepseek-ai-DeepSeek-V3.2"}
+PEER_TEMPLATES = {
+    "deepseek_v32": "deepseek-ai-DeepSeek-V3.2",
+    "deepseek_v4": "deepseek-ai-DeepSeek-V4",
+}
 HISTORY = [
     {"role": "system", "content": "Rules"},
     USER,
@@ -29,7 +32,9 @@ def test_own_templates_write_what_llama_cpps_do(name, effort, tools):
     for messages in HISTORY, HISTORY[:4], HISTORY[1:2]:
         options = {"tools": tools, "reasoning_effort": effort}
         # With reasoning off, DeepSeek's own program closes the tag without opening it.
-        expected = peer.text(messages, **options).replace("<think></think>", "</think>")
+        expected = peer.text(messages, **options)
+        if effort == "none":
+            expected = expected.replace("<think></think>", "</think>")
         assert own.text(messages, **options) == expected
 
 

@@ -10,9 +10,18 @@ import torch
 
 from engine.kernels.cpu import CpuOps
 from engine.kernels.exchange import Exchange
-from engine.kernels.gpu import attention, dense, embedding, latent_attention, sampling, waits
+from engine.kernels.gpu import (
+    attention,
+    compressed_attention,
+    dense,
+    embedding,
+    latent_attention,
+    sampling,
+    waits,
+)
 from engine.kernels.gpu import rows as row_ops
 from engine.kernels.gpu.addition import add
+from engine.kernels.gpu.by_group import linear_by_group
 from engine.kernels.gpu.cache.hand_off import time_hand_offs
 from engine.kernels.gpu.cache.layer import CachedLayer
 from engine.kernels.gpu.decoders import row_type
@@ -41,6 +50,7 @@ from engine.kernels.ops import (
     SWIGLU,
     Activation,
     Batch,
+    CompressedHeads,
     Deferral,
     DeltaHeads,
     ExpertCounts,
@@ -157,10 +167,7 @@ class GpuOps:
         return decode
 
     def kv_pages(self, pages: int, heads: Heads | LatentHeads | Pooling) -> torch.Tensor:
-        if isinstance(heads, Pooling):
-            halves = heads.page_keys * heads.size
-        else:
-            halves = PAGE_TOKENS * heads.token_bytes // 2
+        halves = PAGE_TOKENS * heads.token_bytes // 2
         self._kv.append(self.allocate((pages, halves), "float16"))
         return self._kv[-1]
 
@@ -237,6 +244,9 @@ class GpuOps:
         else:
             self._trace.add(*dense.linear(self.tuning, *arguments))
 
+    def linear_by_group(self, x: Operand, weights: Matrix, groups: int, out: Operand) -> None:
+        self._trace.add(*linear_by_group(self.tuning, x, weights, groups, out))
+
     def gated(
         self, x: Operand, gate: Matrix, up: Matrix, out: Operand, activation: Activation = SWIGLU
     ) -> None:
@@ -282,6 +292,19 @@ class GpuOps:
         batch: Batch,
     ) -> None:
         self._trace.add(*select_keys(self._workspace, queries, weights, heads, pages, batch))
+
+    def compressed_attention(
+        self,
+        queries: torch.Tensor,
+        rows: torch.Tensor,
+        heads: CompressedHeads,
+        window: torch.Tensor,
+        pages: torch.Tensor | None,
+        batch: Batch,
+        out: Operand,
+    ) -> None:
+        arguments = queries, rows, heads, window, pages, batch, out
+        self._trace.add(*compressed_attention.attend(self._workspace, *arguments))
 
     def delta_rule(
         self,

@@ -4,7 +4,7 @@ A slot has a row of [values | gates | rotation] for each of the last tokens, old
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -26,11 +26,14 @@ class KeyShape:
     first_turned: int
     pairs: int
     interleaved: bool
+    first_angle: int
+    angles: int  # in a row of Batch.rotation
 
     @staticmethod
-    def of(p: Pooling) -> "KeyShape":
+    def of(p: Pooling, batch: Batch) -> "KeyShape":
+        angles = p.rotary.start if p.rotary else 0, batch.rotation.shape[1]
         turning = p.turned.start, len(p.turned) // 2, p.interleaved
-        return KeyShape(p.size, p.group, p.page_keys, p.overlaps, *turning)
+        return KeyShape(p.size, p.group, p.page_keys, p.overlaps, *turning, *angles)
 
 
 @dataclass(frozen=True)
@@ -65,18 +68,25 @@ def key_starts(
 
 
 @triton.jit
+def angles_of(rotation: tl.tensor, token: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    return rotation + token * K.angles + K.first_angle
+
+
+@triton.jit
 def turned(x: tl.tensor, angles: tl.tensor, K: tl.constexpr, SIGN: tl.constexpr = 1) -> tl.tensor:
-    """Rows of float32, all rotated by one row of Batch.rotation."""
+    """Rows of float32, all rotated by one token's angles, or else back."""
     if K.pairs > 0:
         column = tl.arange(0, x.shape[1])[None, :]
         own = column - K.first_turned
         turns = (own >= 0) & (own < 2 * K.pairs)
         if K.interleaved:
-            pair, leads, distance = own >> 1, (own & 1) == 0, 1
+            pair, leads = own >> 1, (own & 1) == 0
+            even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+            other = tl.reshape(tl.join(odd, even), x.shape)
         else:
-            pair, leads, distance = own % K.pairs, own < K.pairs, K.pairs
-        partner = tl.where(turns, column + tl.where(leads, distance, -distance), column)
-        other = tl.gather(x, tl.broadcast_to(partner, x.shape), 1)
+            pair, leads = own % K.pairs, own < K.pairs
+            partner = tl.where(turns, column + tl.where(leads, K.pairs, -K.pairs), column)
+            other = tl.gather(x, tl.broadcast_to(partner, x.shape), 1)
         sine = SIGN * tl.load(angles + K.pairs + pair, turns, 0.0)
         x = x * tl.load(angles + pair, turns, 1.0) + other * tl.where(leads, -sine, sine)
     return x
@@ -101,7 +111,7 @@ def _token_row(
     x: Sources, sequence: tl.tensor, row: tl.tensor, K: tl.constexpr, R: tl.constexpr
 ) -> tl.tuple:
     """Where a token's inputs and its rotation start. Before its pass, that is in the state."""
-    inputs, angles = x.projected + row.to(tl.int64) * R.projected, x.rotation + row * (2 * K.pairs)
+    inputs, angles = x.projected + row.to(tl.int64) * R.projected, angles_of(x.rotation, row, K)
     if R.kept_rows > 0:
         first, _, source, _, _, _ = read_pass(x.passes, sequence)
         place = (source.to(tl.int64) + 1) * R.kept_rows + row - first
@@ -109,6 +119,16 @@ def _token_row(
         inputs = tl.where(row < first, kept, inputs)
         angles = tl.where(row < first, kept + R.inputs, angles)
     return inputs, angles
+
+
+@triton.jit
+def pass_ending(
+    passes: tl.tensor, index: tl.tensor, sequence: tl.tensor, spares: tl.tensor
+) -> tl.tuple:
+    """The row before which a pass leaves a state, the slot, and the sequence's length or else 0."""
+    first, stop, _, target, cut, spare = read_pass(passes, sequence)
+    stop, slot = tl.where(spares, cut, stop), tl.where(spares, spare, target)
+    return stop, slot.to(tl.int64), tl.load(index + stop - 1, stop > first, -1) + 1
 
 
 @triton.jit
@@ -163,12 +183,11 @@ def pool_kernel(
 @triton.jit(do_not_specialize=["index"])
 def keep_kernel(x: Sources, index: tl.tensor, K: tl.constexpr, R: tl.constexpr) -> None:
     """One row of a pass's target, or else of its spare slot."""
-    back, which, spares = tl.program_id(0) + 1, tl.program_id(1), tl.program_id(2) == 1
-    first, stop, _, target, cut, spare = read_pass(x.passes, which)
-    stop, slot = tl.where(spares, cut, stop), tl.where(spares, spare, target)
-    if back <= _pending(tl.load(index + stop - 1, stop > first, -1) + 1, K):
+    back, which = tl.program_id(0) + 1, tl.program_id(1)
+    stop, slot, length = pass_ending(x.passes, index, which, tl.program_id(2) == 1)
+    if back <= _pending(length, K):
         inputs, angles = _token_row(x, which, stop - back, K, R)
-        row = (slot.to(tl.int64) + 1) * R.kept_rows - back + tl.arange(0, 1)
+        row = (slot + 1) * R.kept_rows - back + tl.arange(0, 1)
         out = x.states + row * (R.inputs + 2 * K.pairs)
         store_rows(out, _row(inputs, R.inputs), row >= 0, R.inputs)
         if K.pairs > 0:
@@ -185,7 +204,7 @@ def pool_keys(
     halves, (tokens, width) = 1 + pooling.overlaps, projected.shape
     inputs = pooling.size * halves * (1 if pooling.gate_bias is None else 2)
     rows = RowShape(width, inputs, pooling.group * halves - 1)
-    shapes = {"K": KeyShape.of(pooling), "R": rows}
+    shapes: dict[str, Any] = {"K": KeyShape.of(pooling, batch), "R": rows}
     x = Sources(projected, batch.rotation, states, None if states is None else batch.passes)
     weights = Weights(pooling.norm, pooling.norm_bias, pooling.gate_bias, float(pooling.eps))
     pool = launch(pool_kernel, (tokens,), x, weights, pages, *batch_arguments(batch), **shapes)

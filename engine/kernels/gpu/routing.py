@@ -25,6 +25,7 @@ class Gate:
     top_k: int
     normalise: bool
     sigmoid: bool
+    root_softplus: bool
     groups: int
     kept_groups: int
     group_leaders: int
@@ -33,7 +34,8 @@ class Gate:
     def of(gating: Gating, experts: int, top_k: int) -> "Gate":
         limits = gating.kept_groups < gating.groups
         groups = (gating.groups, gating.kept_groups, gating.group_leaders) if limits else (1, 1, 1)
-        return Gate(experts, top_k, gating.normalise, gating.sigmoid, *groups)
+        scoring = gating.normalise, gating.sigmoid, gating.root_softplus
+        return Gate(experts, top_k, *scoring, *groups)
 
 
 @triton.jit
@@ -63,6 +65,22 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
     for _ in tl.static_range(3):
         result = _fma(_fma(-divisor, result, 1.0), result, result)
     return result
+
+
+@triton.jit
+def own_scores(x: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    """Those of a gate that has no softmax."""
+    if GATE.root_softplus:
+        # log(1 + u) is 2 atanh(u / (2 + u)), whose series is short for u up to 1.
+        small = _exp(-tl.abs(x))
+        ratio = tl.div_rn(small, 2.0 + small)
+        square, series = _fma(ratio, ratio, 0.0), tl.zeros(x.shape, tl.float32)
+        for term in tl.static_range(7):
+            series = _fma(series, square, 2 / (13 - 2 * term))
+        x = tl.sqrt_rn(_fma(series, ratio, tl.where(x < 0, 0.0, x)))
+    else:
+        x = _sigmoid(x)
+    return x
 
 
 @triton.jit
@@ -104,7 +122,7 @@ def choose_experts(logits: tl.tensor, bias: tl.tensor, GATE: tl.constexpr) -> tl
     ids, exists = group * MEMBERS + member, (group < GATE.groups) & (member < MEMBERS)
     row = tl.load(logits + ids, exists, -float("inf"))
     if GATE.sigmoid:
-        ranks = _sigmoid(row)
+        ranks = own_scores(row, GATE)
     else:
         ranks, peak = row, _value(tl.max(_keys(row, exists)))
         shares = tl.where(exists, _exp(row - peak), 0.0)
@@ -125,7 +143,7 @@ def choose_experts(logits: tl.tensor, bias: tl.tensor, GATE: tl.constexpr) -> tl
             tl.where(ids == best, _TAKEN, keys),
         )
     chosen = tl.load(logits + experts)
-    weights = _sigmoid(chosen) if GATE.sigmoid else _exp(chosen - peak)
+    weights = own_scores(chosen, GATE) if GATE.sigmoid else _exp(chosen - peak)
     weights = tl.where(choice < GATE.top_k, weights, 0.0)
     if GATE.normalise:
         weights /= tl.sum(weights)

@@ -9,7 +9,7 @@ import triton.language as tl
 from engine.kernels.gpu.launch import Launch, launch
 from engine.kernels.gpu.memory import Workspace, round_up
 from engine.kernels.gpu.operands import to_half
-from engine.kernels.gpu.pooling import KeyShape, key_starts, normed, turned
+from engine.kernels.gpu.pooling import KeyShape, angles_of, key_starts, normed, turned
 from engine.kernels.gpu.selected_rows import Choice, dense_tokens
 from engine.kernels.gpu.softmax import BATCH, batch_arguments, load_rows
 from engine.kernels.gpu.tiles import ceil_div
@@ -55,7 +55,7 @@ def score_kernel(
         floats = load_rows(starts, head < HEADS, K.size).to(tl.float32)
         if x.norm is not None:
             floats = normed(floats, x.norm, x.eps, K.size)
-        queries = to_half(turned(floats, x.rotation + token * (2 * K.pairs), K))
+        queries = to_half(turned(floats, angles_of(x.rotation, token, K), K))
         if x.weights is not None:
             weights = tl.load(x.weights + (token + 1) * WEIGHTS - HEADS + head, head < HEADS, 0.0)
         pages = table + tl.load(sequence + token) * table_width
@@ -140,7 +140,7 @@ def select_keys(
                 HEADS=heads.queries,
                 WEIGHTS=weights.shape[1],
                 KEPT=kept,
-                K=KeyShape.of(keys),
+                K=KeyShape.of(keys, batch),
                 stages=2,
             ),
             launch(

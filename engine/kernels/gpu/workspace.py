@@ -57,6 +57,14 @@ def absorbed_arrays(heads: int, latent: int, rotated: int, small: bool) -> list[
     ]
 
 
+def compressed_arrays(heads: int, size: int) -> list[Array]:
+    """For a small step, in which each token's rows have four splits, and a lone token's more."""
+    return [
+        ("gpu.compressed_means", (4 * SMALL_STEP, heads, size), "float32"),
+        ("gpu.compressed_weights", (4 * SMALL_STEP, heads), "float32"),
+    ]
+
+
 def ranks_array(keys: int, small: bool) -> Array:
     return "gpu.ranks", (SMALL_STEP if small else SCORED_TOKENS, keys // 16 * 16 + 16), "int32"
 

@@ -25,7 +25,7 @@ from engine.kernels.gpu.cache.ledger import (
 )
 from engine.kernels.gpu.cache.orders import Desk, start_clock, tally
 from engine.kernels.gpu.ptx import await_inputs
-from engine.kernels.gpu.routing import choose_experts
+from engine.kernels.gpu.routing import choose_experts, own_scores
 from engine.kernels.gpu.workspace import SPARE_SLOTS
 
 _FAST_FADE, _SLOW_FADE = tl.constexpr(policy.FAST_FADE), tl.constexpr(policy.SLOW_FADE)
@@ -90,7 +90,7 @@ def _demand(
     exists = ids < GATE.experts
     ranks = tl.load(logits + ids, exists, 0.0)
     if GATE.sigmoid:
-        ranks = tl.sigmoid(ranks)
+        ranks = own_scores(ranks, GATE) if GATE.root_softplus else tl.sigmoid(ranks)
         if bias is not None:
             ranks += tl.load(bias + ids, exists, 0.0)
     ranks -= tl.min(tl.where(chosen, ranks, float("inf")))
