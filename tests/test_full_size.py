@@ -105,8 +105,8 @@ def test_kimi_with_converted_experts(tmp_path):
     assert (placement.plan.context, placement.plan.step_tokens) == (32768, 4096)
     assert sum(part.blocks[0].attention.heads for part in placement.layout.parts) == 64
 
-    with pytest.raises(EngineError, match=r"Too little RAM.* GGUF"):
-        place(decoder, Request(), machine(geforce("4090"), ram=384))
+    placement = place(decoder, Request(), machine(geforce("4090"), ram=384))
+    assert placement.ram.total <= 380 * GIB and "read from disk" in placement.table()
 
 
 def test_faults_in_r1_are_named(tmp_path):
