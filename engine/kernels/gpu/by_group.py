@@ -27,6 +27,8 @@ def by_group_kernel(
     first, group = tl.program_id(1) * TILE.rows, tl.program_id(2)
     own = group * OUTPUTS + first + tl.arange(0, TILE.rows)
     addresses, rows = row_addresses(matrix, own, GROUPS * OUTPUTS, TYPE), token * GROUPS + group
+    if TILE.tensor_cores:  # a long step of many wide heads has over 2**31 inputs
+        rows = rows.to(tl.int64)
     y = product(x, tl.where(token < tokens, rows, -1), addresses, codebook.to(tl.int64), TYPE, TILE)
     store_operand(out, y, rows, token < tokens, first, OUTPUTS, OUTPUTS)
 
