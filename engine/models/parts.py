@@ -69,7 +69,8 @@ class Parts:
             config = config.with_defaults({"rms_norm_eps": 1e-6, **defaults})
         self.config = config
         self.tensors = Tensors(checkpoint, self.own_names)
-        self.layers = range(layer_count(config))
+        # An absurd count then ends at a missing tensor, before any list of layers is that long.
+        self.layers = range(min(layer_count(config), len(checkpoint.tensors) + 1))
         self.hidden = config.integer(("hidden_size", "embedding_length"))
         self._eps = config.number(("rms_norm_eps", "attention.layer_norm_rms_epsilon"))
         self.heads = config.integer(("num_attention_heads", "attention.head_count"))

@@ -129,6 +129,8 @@ _UNBOUNDED = {"num_heads": 4, "head_dim": 32, "gate_lower_bound": None, "safe_ga
         (QWEN, {"split_ngram_parts": 3}, "heads lie outside their 384 rows"),
         (QWEN, {"split_ngram_parts": 10**9}, r"lacks the tensor .*shard_4"),
         (QWEN, {"indexer_compress_ratio": 5}, "should be one size that divides 64"),
+        (QWEN, {"num_hidden_layers": 2**31, "layer_types": None}, "lacks the tensor"),
+        (GLM, {"num_hidden_layers": 2**31, "layer_types": None}, "lacks the tensor"),
         (GLM, {"qk_rope_head_dim": 16}, "qk_rope_head_dim = 16 is not supported"),
         (GLM, {"index_kpool_always_select_tail": False}, "select_tail = False is not supported"),
         (GLM, {"indexer_types": ["full", "shared", "full"]}, "begin with 'full'"),
