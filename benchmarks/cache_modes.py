@@ -5,7 +5,6 @@ python -m benchmarks.cache_modes speed MODEL [--threads N]
 """
 
 import argparse
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
@@ -24,7 +23,7 @@ from engine.runtime.step import Span
 from engine.text import load_tokenizer
 
 MODES = "8,8", "7,7", "6,6", "6,4", "5,5", "4,4", "3,3", "2,2"
-PROMPT, REPLY = 64, 16
+PROMPT, REPLY, ROUNDS = 24, 3, 4
 
 Logits = Callable[[list[int]], np.ndarray]
 
@@ -62,24 +61,32 @@ def divergence(decoder: Decoder, args: argparse.Namespace) -> Iterator[str]:
 def speed(decoder: Decoder, args: argparse.Namespace) -> Iterator[str]:
     """At the end of a context whose pages are all copies of the first."""
     clock = time.process_time if args.threads == 1 else time.perf_counter
-    plan = Plan(args.context, ThreadPlan(args.threads), copy_to_large_pages=True)
+    plan = Plan(args.context, ThreadPlan(args.threads))
 
     def seconds(runner: ModelRunner, start: int, count: int) -> float:
         began = clock()
         runner.step([Span(range(1000, 1000 + count), start, range(plan.kv_pages), 1)])
         return clock() - began
 
-    for mode in UNQUANTISED, *map(read_cache_mode, args.modes):
+    def filled(mode: CacheMode) -> ModelRunner:
         runner = ModelRunner(with_cache_mode(decoder, mode), plan)
         seconds(runner, 0, PAGE_TOKENS)
         first = runner.read_page(0)
         for page in range(1, plan.kv_pages):
             runner.write_page(page, first)
+        return runner
+
+    def speeds(runner: ModelRunner) -> tuple[float, float]:
         depth = args.context - PROMPT - REPLY
         prefill = PROMPT / seconds(runner, depth, PROMPT)
-        decode = 1 / statistics.median(seconds(runner, depth + PROMPT + i, 1) for i in range(REPLY))
+        return prefill, 1 / min(seconds(runner, depth + PROMPT + i, 1) for i in range(REPLY))
+
+    runners = {mode: filled(mode) for mode in (UNQUANTISED, *map(read_cache_mode, args.modes))}
+    # In turns, so that a slow spell of the machine falls on all alike.
+    best = np.max([[*map(speeds, runners.values())] for _ in range(ROUNDS)], axis=0)
+    for (mode, runner), (prefill, decode) in zip(runners.items(), best, strict=True):
         size = runner.page_bytes * plan.kv_pages >> 20
-        yield f"{mode}: {size:,} MiB, prefill {prefill:.1f}, decode {decode:.2f} tokens/s"
+        yield f"{mode}: {size:,} MiB, prefill {prefill:.1f}, decode {decode:.1f} tokens/s"
 
 
 def main() -> None:
