@@ -8,7 +8,7 @@ namespace windlass {
 
 constexpr int kGroup = 32;  // activations that share an int8 scale
 constexpr int kHeadSizeUnit = 16;
-constexpr int kMaxStreamTokens = 4;  // past this, unpacking tiles beats streaming rows
+constexpr int kMaxStreamTokens = 4;  // past this, tiles may beat streaming rows
 constexpr int kMaxTileRows = 32;
 constexpr int kMaxBlockTokens = 384;         // in one Product
 constexpr int kMaxProductRows = 512;         // likewise
