@@ -191,6 +191,11 @@ def test_a_file_that_vanishes_is_named_unless_it_is_open(tmp_path):
     paged, expected = Layers([weights], 0.5), Layers([weights], 1.0).mix([[13, 14, 15]])
     weights.down[0].path.unlink()
     np.testing.assert_array_equal(paged.mix([[13, 14, 15]]), expected)
+
+    # Under Wine an open file keeps its name, so this one was never opened.
+    (tmp_path / "unopened").mkdir()
+    weights = write_experts(tmp_path / "unopened", size=64)
+    weights.down[0].path.unlink()
     with pytest.raises(OSError, match=r"Cannot read .*2\.Q8_0: .* Check the file"):
         Layers([weights], 0.5)
 
