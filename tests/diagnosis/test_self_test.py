@@ -26,11 +26,11 @@ def gpu_ops(**options):
 class OneWrongBit(CpuOps):
     """It misreads one bit in each block of Q5_K."""
 
-    def matrix_from(self, data, format, shape):
+    def matrix_from(self, data, format, *more):
         if format.name == "Q5_K":
             data = data.copy()
             data[20 :: format.block_bytes] ^= 1
-        return super().matrix_from(data, format, shape)
+        return super().matrix_from(data, format, *more)
 
 
 class SilentAttention(CpuOps):
