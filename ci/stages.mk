@@ -26,7 +26,7 @@ windows-wheel: wine-setup sdist
 # Triton compiles for one GPU here, and for all three under Wine.
 tests: linux-wheel
 	$(stage) env CMAKE_EXECUTABLE=$(tools)/cmake/data/bin/cmake WINDLASS_TEST_TARGET=sm_120 \
-	  PATH="$$PATH:$(WINDLASS_CI)/llama.cpp/bin" ci/test --quiet --durations=10
+	  PATH="$$PATH:$(WINDLASS_CI)/llama.cpp/bin" ci/test --quiet --durations=25
 
 lint: tests
 	$(tool_stage) bash -c '. .venv/bin/activate && uv pip install -qr ci/tools.txt && ci/lint'
