@@ -42,7 +42,8 @@ class CallReader:
         self.openers = tuple(map(syntax.as_read, row.openers))
         # Llama 3 writes a call with no marker, and small models often forget theirs.
         self.bare_openers = ("{", "[") if row.is_object else ()
-        self.cut_short = False  # the text ends where the model did not mean to end
+        self._cut_short = False
+        self._in_markup = False  # a call is being read, or was the last thing read
         head, neck, tail = row.call_parts
         before, after = row.section_parts
         self._head, self._neck, self._tail = read(before) + read(head), read(neck), read(tail)
@@ -61,14 +62,24 @@ class CallReader:
     def read(self) -> Reading[None]:
         """At an opener, or at the brace with which a reply begins."""
         scanner = self._scanner
+        self._in_markup = bool((yield from scanner.sees(*self.openers)))
         scanner.start_record()
         called = yield from (self._objects() if self._row.is_object else self._named_call())
         if called:
             while (yield from scanner.take_word(*self._closers)):
                 pass
-        self._output.text("" if called else scanner.end_record())
+        elif not self._in_markup or (yield from self._meant()):
+            self._in_markup = False
+            self._output.text(scanner.end_record())
+
+    def cut(self) -> None:
+        """The text ends where the model did not mean to end, perhaps in the middle of a marker."""
+        self._cut_short = True
+        if self._in_markup:
+            self._scanner.drop_unread()
 
     def _start(self, name: str) -> None:
+        self._in_markup = True
         self._scanner.end_record()
         self._output.start_call(name)
 
@@ -105,7 +116,7 @@ class CallReader:
 
     def _meant(self) -> Reading[bool]:
         """Arguments that were cut short stay unfinished, so that nobody runs half a call."""
-        return bool((yield from self._scanner.peek())) or not self.cut_short
+        return bool((yield from self._scanner.peek())) or not self._cut_short
 
     # Arguments between tags
 
@@ -129,7 +140,7 @@ class CallReader:
                 yield from scanner.take_word(*self._flag_closing)
             if not (yield from self._value(types)):
                 return
-        if (yield from scanner.sees(*self._tail)) or not self.cut_short:
+        if (yield from scanner.sees(*self._tail)) or not self._cut_short:
             write("}")
 
     def _value(self, types: frozenset[str]) -> Reading[bool]:
@@ -144,8 +155,8 @@ class CallReader:
         while closing := (yield from scanner.until(self._value_closings, sink)):
             yield from scanner.take(closing)
             space = yield from scanner.space()
-            at_end = not (yield from scanner.peek())
-            if at_end or (yield from scanner.sees(self._key_opening, *self._tail)):
+            follows = yield from scanner.sees(self._key_opening, *self._tail)
+            if follows or not (yield from scanner.peek()):
                 write('"' if streams else typed_json(without_controls("".join(parts)), types))
                 return True
             # The tag was part of the value. A last newline may frame the real one.

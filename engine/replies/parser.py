@@ -49,8 +49,8 @@ class ReplyParser:
     def finish(self, *, cut_short: bool = False) -> list[Piece]:
         """What was held back. `cut_short`: the model would have gone on."""
         self._cut_short = cut_short
-        if self._calls:
-            self._calls.cut_short = cut_short
+        if self._calls and cut_short:
+            self._calls.cut()
         self._scanner.feed("", last=True)
         next(self._reading, None)
         return self._output.take()

@@ -34,6 +34,10 @@ class Scanner:
     def feed(self, text: str, *, last: bool = False) -> None:
         self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
 
+    def drop_unread(self) -> None:
+        """While a method waits, that is at most the beginning of a marker."""
+        self._at = len(self._text)
+
     def start_record(self) -> None:
         """Keep what is read from here on, in case it turns out to be ordinary text."""
         self._record = []

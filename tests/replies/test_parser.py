@@ -153,6 +153,18 @@ def test_a_string_streams_and_a_call_that_is_cut_short_stays_unfinished(name):
                     json.loads(arguments)
 
 
+@each_row
+def test_no_markup_shows_wherever_calls_are_cut_short(name):
+    values = {"code": "a b", "flag": "c"}
+    text = written(name, *[values] * (1 if ROWS[name].separator is None else 2))
+    # Before that, nothing tells a call from an answer.
+    certain = text.index("a b") if name == "Llama 3" else len(ROWS[name].openers[0])
+    for end in range(certain, len(text)):
+        for kind, shown in parse(name, text[:end], cut_short=True):
+            assert kind in (ToolCallStart, ToolArguments), text[:end]
+            assert not set(shown) & set("<>`\\"), text[:end]
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
