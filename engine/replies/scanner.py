@@ -4,6 +4,7 @@ A method yields when it needs more text, so a parser is plain code joined by `yi
 may be the beginning of a marker is ever looked at twice, so the time is linear.
 """
 
+import json
 import re
 from collections.abc import Callable, Generator
 from functools import lru_cache
@@ -22,6 +23,7 @@ _SPACE = re.compile(r"\s*")
 _IN_STRING = re.compile(r'[^"\\]*')
 _IN_CONTAINER = re.compile(rf'[^"{{}}\[\]<`{CONTROLS}]*')
 _SCALAR = re.compile(r"[\w.+-]*")
+_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
 
 
 class Scanner:
@@ -105,8 +107,9 @@ class Scanner:
             yield from self._pass_run(_IN_CONTAINER, sink)
 
     def _rest_of_string(self, sink: Sink) -> Reading[None]:
+        """Models write line breaks and tabs as they are, which no client's JSON parser takes."""
         while True:
-            yield from self._pass_run(_IN_STRING, sink)
+            yield from self._pass_run(_IN_STRING, lambda text: sink(text.translate(_ESCAPES)))
             found = yield from self.take('"', "\\")
             sink(found)
             if found != "\\":

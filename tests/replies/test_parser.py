@@ -203,6 +203,11 @@ def test_what_only_looks_like_a_call_is_text(name, text):
     assert parse(name, text) == [(Text, text)]
 
 
+def test_line_breaks_that_the_model_leaves_raw_are_escaped():
+    text = '<tool_call>{"name": "run", "arguments": {\n"code": "if a:\n\tb"}}</tool_call>'
+    assert arguments_of(parse("Hermes", text, range(len(text)))) == [{"code": "if a:\n\tb"}]
+
+
 def test_an_answer_in_json_streams():
     assert new_parser("Llama 3").push('{"age": 3') == [Text('{"age": 3')]
 
