@@ -59,7 +59,9 @@ class StopMatcher:
         return pending[:safe]
 
     def finish(self) -> str:
-        """The text held back, once no more will come."""
+        """The text held back, once nothing can continue it. Later text is searched afresh."""
+        for search in self._searches:
+            search.matched = 0
         held, self._held = self._held, ""
         return held
 

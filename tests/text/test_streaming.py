@@ -57,6 +57,12 @@ def test_only_what_may_be_a_stop_is_held_back(chunks, stops):
     assert shown + matcher.finish() == (shown if matcher.stopped else seen)
 
 
+def test_a_stop_does_not_span_the_texts_before_and_after_a_call():
+    matcher = StopMatcher([":\n\n"])
+    assert matcher.push("See:") + matcher.finish() == "See:"
+    assert (matcher.push("\n\nDone"), matcher.stopped) == ("\n\nDone", None)
+
+
 def test_empty_stop_is_refused():
     with pytest.raises(EngineError, match="stop string is empty"):
         StopMatcher(["x", ""])
