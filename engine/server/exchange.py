@@ -5,6 +5,7 @@ import time
 import traceback
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from itertools import groupby
 from typing import Any, TypeAlias, TypeVar
 
@@ -68,7 +69,8 @@ class Exchange(Response):
         if isinstance(asked, Question):
             async with self._service.library.use(asked.model) as (_, engine):
                 await self._service.images.fill(asked.links if engine.reads_images else ())
-                return await _check(lambda: encode_json(asked.answer(engine)), asked.spellings)
+                answer = partial(asked.answer, engine, self._service.defaults)
+                return await _check(lambda: encode_json(answer()), asked.spellings)
         self._reply = reply = asked
         if not reply.generation.stream:
             await self._generate(reply)

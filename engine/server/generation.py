@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from engine.api.engine import Engine
 from engine.api.events import Event
+from engine.api.options import Options
 from engine.api.prepared import Prepared
 from engine.api.stream import Stream
 from engine.server.body import Json
@@ -38,10 +39,11 @@ class Generation:
 
     def prepare(self, engine: Engine, defaults: dict[str, Any]) -> list[Prepared]:
         """One for each choice. Samples of one prompt take consecutive seeds."""
-        options = defaults | self.options
         if self.messages:
-            prepared = [engine.prepare_chat(self.messages, **options)]
+            prepared = [engine.prepare_chat(self.messages, **defaults | self.options)]
         else:
+            shared = defaults.keys() & Options.__annotations__
+            options = {name: defaults[name] for name in shared} | self.options
             prepared = [engine.prepare_text(prompt, **options) for prompt in self.prompts]
         return [_sample(each, number) for each in prepared for number in range(self.samples)]
 

@@ -368,6 +368,15 @@ def test_a_request_overrides_the_servers_defaults(tiny):
     assert sampling.logit_bias == ((5, -100),)
 
 
+def test_a_default_effort_is_counted_and_leaves_completions_alone(server_with):
+    server = server_with(QWEN, defaults={"reasoning_effort": "none"})
+    assert server.post("/v1/completions").status_code == 200
+    server.post("/v1/chat/completions")
+    assert server.prompt.endswith("</think>\n\n")
+    counted = server.post("/tokenize", messages=HELLO).json()["tokens"]
+    assert counted == [*server.workers.requests[-1].prompt]
+
+
 def test_tokenize_and_models(server):
     assert server.post("/tokenize", prompt="xy").json()["tokens"] == [START_ID, *b"xy"]
     assert server.post("/tokenize", content="xy").json()["tokens"] == [*b"xy"]

@@ -17,7 +17,7 @@ _INPUTS = ("messages", "prompt")
 
 class Question(NamedTuple):
     model: str
-    answer: Callable[[Engine], Json]
+    answer: Callable[[Engine, Json], Json]  # given the server's default options
     spellings: dict[str, str]
     links: Sequence[ImageLink] = ()
 
@@ -41,7 +41,7 @@ def tokenize(body: Field) -> Question:
     text = source.text()
     with_start = (body["add_special_tokens"] or body["add_special"]).flag(source.path == "prompt")
 
-    def answer(engine: Engine) -> Json:
+    def answer(engine: Engine, defaults: Json) -> Json:
         ids, start = engine.tokenize(text), engine.tokenize("")
         if not with_start and not text.startswith(engine.detokenize(start)):
             ids = ids[len(start) :]
@@ -56,14 +56,14 @@ def detokenize(body: Field) -> Question:
     ids = [token.integer(0) for token in body["tokens"]]
     return Question(
         body["model"].text(""),
-        lambda engine: dict.fromkeys(("prompt", "content"), engine.detokenize(ids)),
+        lambda engine, defaults: dict.fromkeys(("prompt", "content"), engine.detokenize(ids)),
         dict.fromkeys(_INPUTS, "tokens"),
     )
 
 
 def _about(chat: Generation, describe: Callable[[Engine, list[int]], Json]) -> Question:
-    def answer(engine: Engine) -> Json:
-        return describe(engine, engine.chat_tokens(chat.messages, **chat.options))
+    def answer(engine: Engine, defaults: Json) -> Json:
+        return describe(engine, engine.chat_tokens(chat.messages, **defaults | chat.options))
 
     return Question(chat.model, answer, chat.spellings, chat.links)
 
