@@ -50,6 +50,8 @@ def for_another_model(settings: Settings) -> Settings:
         expert_path=None,
         mmproj=None,
         vision=False if settings.vision is False else None,
+        draft_model=None,
+        draft_head=False if settings.draft_head is False else None,
     )
 
 

@@ -4,8 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from engine.api.model import Model
 from engine.errors import EngineError
+from engine.serve import for_another_model
 from engine.server.catalog import Catalog
+from engine.settings import Settings
 from tests.server.programs import until
 from tests.server.scripted import ENDING, scripted, write_model
 
@@ -78,3 +81,9 @@ def test_a_switch_waits_for_running_requests_and_later_ones_wait_for_it(folder):
         job.deliver(ENDING)
         assert [answer.result().json()["model"] for answer in answers] == ["a", "b", "a"]
         assert (first.state, server.opened) == ("closed", ["a", "b", "a"])
+
+
+@pytest.mark.parametrize("drafter", [{"draft_model": "the-first's.gguf"}, {"draft_head": True}])
+def test_another_model_opens_without_the_first_ones_drafter(folder, drafter):
+    settings = for_another_model(Settings(devices="cpu", **drafter))
+    assert Model(str(folder / "a.gguf"), settings, print, print).decoder.draft is None
