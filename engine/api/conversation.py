@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from engine.errors import RequestError
+from engine.text.surrogates import without_half_pairs
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
@@ -103,7 +104,7 @@ def _plain_call(field: str, call: Any) -> dict[str, Any]:
 def _parse_arguments(text: str) -> Mapping[str, Any]:
     """A call that the model spoiled or left unfinished comes back, and must not end the chat."""
     try:
-        parsed = json.loads(text, strict=False)
+        parsed = json.loads(without_half_pairs(text), strict=False)
     except (ValueError, RecursionError):
         parsed = None
     return parsed if isinstance(parsed, Mapping) else {"invalid_arguments": text}

@@ -10,6 +10,7 @@ from starlette.requests import Request
 
 from engine.server.errors import HttpError, bad_field
 from engine.server.limits import IDLE_SECONDS, MAX_BODY_BYTES, MAX_NESTING
+from engine.text.surrogates import without_half_pairs
 
 Json: TypeAlias = dict[str, Any]
 T = TypeVar("T")
@@ -94,7 +95,7 @@ async def read_body(request: Request) -> bytearray:
 
 def parse_body(data: bytes | bytearray) -> Field:
     try:
-        body = Field(json.loads(data.decode("utf-8-sig")))
+        body = Field(json.loads(without_half_pairs(data.decode("utf-8-sig"))))
     except RecursionError:
         raise bad_field("", _TOO_DEEP) from None
     except ValueError as error:
@@ -108,21 +109,10 @@ def _check(container: Json | list[Any], path: list[str | int]) -> None:
     if len(path) >= MAX_NESTING:
         raise bad_field(_spell(path[:3]), _TOO_DEEP)
     for key, value in container.items() if isinstance(container, dict) else enumerate(container):
-        if isinstance(key, str) and not _is_unicode(key):
-            raise bad_field(_spell(path), "has a key with half of a surrogate pair.")
         if isinstance(value, dict | list):
             _check(value, [*path, key])
-        elif isinstance(value, str) and not _is_unicode(value):
-            raise bad_field(_spell([*path, key]), "holds half of a surrogate pair.")
         elif isinstance(value, float) and not math.isfinite(value):
             raise bad_field(_spell([*path, key]), "must be a finite number.")
-
-
-def _is_unicode(text: str) -> bool:
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeEncodeError:
-        return False
 
 
 def _spell(path: list[str | int]) -> str:

@@ -335,6 +335,15 @@ def test_characters_that_span_tokens_arrive_whole(server):
     assert pieces == list(text)
 
 
+def test_half_a_surrogate_pair_does_not_end_a_conversation(server):
+    text = "a\ud83e 🦊 \udd8a\ud83e🦊 \\ud83e"
+    history = [*HELLO, *past_call("c", json.dumps({"city": "O\ud99c"}), text)]
+    response = server.http.post("/v1/chat/completions", content=json.dumps({"messages": history}))
+    assert response.status_code == 200, response.text
+    assert text.encode("utf-16", "surrogatepass").decode("utf-16", "replace") in server.prompt
+    assert "O\ufffd" in server.prompt
+
+
 def test_stops_limits_and_prefill_in_each_dialect(server):
     server.workers.script = "one two three"
     chat = server.post("/v1/chat/completions", stop=" tw").json()["choices"][0]
