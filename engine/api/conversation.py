@@ -10,18 +10,25 @@ from engine.text.surrogates import without_half_pairs
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
-# From an image's field, its message's role and its part, to the text that stands for it.
-MarkImage = Callable[[str, str, Mapping[str, Any]], str]
+# From an image's field, whether a tool gave it, and its part, to the text that stands for it.
+MarkImage = Callable[[str, bool, Mapping[str, Any]], str]
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 
 
 def plain_messages(messages: Iterable[object], mark: MarkImage) -> list[Message]:
     """Each has text as its content, and mappings as its calls' arguments."""
-    plain = [_plain_message(index, message, mark) for index, message in enumerate(messages)]
+    plain: list[Message] = []
+    for index, message in enumerate(messages):
+        plain.append(_plain_message(index, message, mark, ends_in_result(plain)))
     if not plain:
         raise RequestError("messages", "There are no messages. Give at least one.")
     return plain
+
+
+def ends_in_result(messages: Sequence[Message]) -> bool:
+    """Then the next message's files may be the tool's too: agents put them there."""
+    return bool(messages) and messages[-1]["role"] == "tool"
 
 
 def plain_tools(tools: Iterable[object]) -> list[Tool]:
@@ -43,7 +50,7 @@ def plain_tools(tools: Iterable[object]) -> list[Tool]:
     return list(plain.values())
 
 
-def _plain_message(index: int, message: object, mark: MarkImage) -> Message:
+def _plain_message(index: int, message: object, mark: MarkImage, after_result: bool) -> Message:
     field = f"messages[{index}]"
     has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
     plain = _without_nulls(message) if isinstance(message, Mapping) and has_role else {}
@@ -65,7 +72,7 @@ def _plain_message(index: int, message: object, mark: MarkImage) -> Message:
 
     content = plain.get("content", "" if plain.get("role") in ("assistant", "tool") else None)
     if isinstance(content, list | tuple) and all(map(_is_part, content)):
-        content = _joined(field, plain["role"], content, mark)
+        content = _joined(field, after_result or plain["role"] == "tool", content, mark)
     if not isinstance(content, str):
         raise RequestError(
             f"{field}.{'content' if has_role else 'role'}",
@@ -75,14 +82,16 @@ def _plain_message(index: int, message: object, mark: MarkImage) -> Message:
     return plain | {"content": content}
 
 
-def _joined(field: str, role: str, parts: Sequence[Mapping[str, Any]], mark: MarkImage) -> str:
+def _joined(
+    field: str, from_tool: bool, parts: Sequence[Mapping[str, Any]], mark: MarkImage
+) -> str:
     """A line break parts text from text, but not from an image."""
     pieces, after_text = [], False
     for index, part in enumerate(parts):
         if is_text := not _is_image_part(part):
             pieces.append("\n" * after_text + part["text"])
         else:
-            pieces.append(mark(f"{field}.content[{index}]", role, part))
+            pieces.append(mark(f"{field}.content[{index}]", from_tool, part))
         after_text = is_text
     return "".join(pieces)
 

@@ -36,9 +36,9 @@ class ChatImages:
         self._found: list[_Found] = []
         self._shown: list[_Found] = []  # in the prompt's order
 
-    def mark(self, field: str, role: str, part: Mapping[str, Any]) -> str:
+    def mark(self, field: str, from_tool: bool, part: Mapping[str, Any]) -> str:
         if self._sight is None:
-            if role == "tool":
+            if from_tool:
                 return LEFT_OUT
             raise RequestError(
                 field,

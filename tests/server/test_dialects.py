@@ -305,6 +305,26 @@ def test_claude_codes_system_entries_and_billing_line_keep_the_prefix(server_wit
     assert "You write code." in prompts[0]
 
 
+def test_files_that_agents_put_after_a_result_are_left_out_like_its_own(server):
+    url = "data:image/png;base64,"
+    files = [{"type": "image_url", "image_url": {"url": url}}, {"type": "file", "file": {}}]
+    items = [
+        {"type": "function_call_output", "call_id": "c", "output": "read"},
+        {"role": "user", "content": [{"type": "input_image", "image_url": url}] * 2},
+    ]
+    blocks = [
+        {"type": "tool_result", "tool_use_id": "c", "content": "read"},
+        *({"type": kind, "source": {"type": "base64", "data": ""}} for kind in ("document", "image")),
+    ]
+    for route, fields in {
+        "/v1/chat/completions": {"messages": [*past_call("c"), {"role": "user", "content": files}]},
+        "/v1/responses": {"input": items},
+        "/v1/messages": {"messages": [{"role": "user", "content": blocks}]},
+    }.items():
+        assert server.post(route, **fields).status_code == 200, route
+        assert server.prompt.count("was left out") == 2
+
+
 def test_a_deferred_tool_is_defined_where_it_was_found(server_with):
     server = server_with(QWEN, call("forecast", city="Oslo"))
     server.post("/v1/messages", tools=MESSAGES_TOOLS)

@@ -52,10 +52,11 @@ def _read_message(chat: ChatParts, message: Field) -> None:
     if not content and role != "assistant":
         raise content.error("is required: a string or a list of parts.")
     calls = [_read_call(call) for call in message["tool_calls"]]
+    from_tool = role == "tool" or chat.after_result
     chat.add_message(
         message,
         role,
-        None if calls and not content else parts_of(content, from_tool=role == "tool"),
+        None if calls and not content else parts_of(content, from_tool=from_tool),
         name=message["name"].text(""),
         reasoning_content=(message["reasoning_content"] or message["reasoning"]).text(""),
         tool_calls=calls,

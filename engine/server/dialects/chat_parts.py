@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from engine.api.conversation import ends_in_result
 from engine.api.images import LEFT_OUT
 from engine.server.body import Field, Json
 from engine.server.dialects.options import OptionReader
@@ -13,7 +14,7 @@ from engine.server.image_links import ImageLink
 T = TypeVar("T")
 _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 _IMAGE_TYPES = ("image", "image_url", "input_image")
-_MEDIA_TYPES = (*_IMAGE_TYPES, "document", "file", "input_file")
+_MEDIA_TYPES = (*_IMAGE_TYPES, "document", "file", "input_file", "input_audio")
 
 
 class ImagePart(NamedTuple):
@@ -90,6 +91,10 @@ class ChatParts:
         self.messages: list[Json] = []
         self._tools: list[tuple[Field, Json]] = []
         self._links: list[ImageLink] = []
+
+    @property
+    def after_result(self) -> bool:
+        return ends_in_result(self.messages)
 
     def add_message(
         self, source: Field, role: str, content: str | Sequence[Part] | None, **more: Any

@@ -84,7 +84,7 @@ def _read_message(chat: ChatParts, message: Field, definitions: dict[str, str]) 
             case "assistant", "redacted_thinking":
                 pass
             case _:
-                parts.append(read_part(block))
+                parts.append(read_part(block, from_tool=chat.after_result))
     if parts or not has_results:
         reasoning = "\n".join(thoughts)
         chat.add_message(message, role, parts, reasoning_content=reasoning, tool_calls=calls)

@@ -115,7 +115,7 @@ class ResponsesRequest:
         if role == "assistant":
             _append(self._assistant_turn(item), "content", text_of(content))
         else:
-            self._chat.add_message(item, role, parts_of(content))
+            self._chat.add_message(item, role, parts_of(content, from_tool=self._chat.after_result))
 
     def _add_call(self, item: Field, arguments: str | Json) -> None:
         call = tool_call(item["call_id"], _name_in(item), arguments)
