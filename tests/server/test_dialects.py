@@ -259,6 +259,20 @@ def test_codex_tools(server_with):
     assert server.http.get(f"/v1/responses/{last['response']['id']}").status_code == 404
 
 
+def test_codex_gives_a_subagent_its_task(server):
+    def send(payload):
+        content = [
+            {"type": "input_text", "text": "Task:"},
+            {"type": "encrypted_content", "encrypted_content": payload},
+        ]
+        item = {"type": "agent_message", "author": "/root", "recipient": "/root/a"}
+        return server.post("/v1/responses", input=[item | {"content": content}])
+
+    assert send("Count the files.").status_code == 200
+    assert "user\nTask:\nCount the files." in server.prompt
+    assert send("gAAAAABo").json()["error"]["param"] == "input[0].content[1]"
+
+
 def test_requests_can_refer_to_stored_responses(server):
     import openai
 

@@ -3,7 +3,14 @@
 from typing import NamedTuple
 
 from engine.server.body import Field, Json
-from engine.server.dialects.chat_parts import ChatParts, parts_of, text_of, tool_call
+from engine.server.dialects.chat_parts import (
+    ChatParts,
+    Part,
+    parts_of,
+    read_part,
+    text_of,
+    tool_call,
+)
 from engine.server.dialects.options import OptionReader
 from engine.server.dialects.response_store import ResponseStore
 from engine.server.errors import HttpError
@@ -13,6 +20,7 @@ from engine.server.limits import MAX_TOP_LOGPROBS
 CUSTOM_PARAMETER = "input"
 # Traces of tools that only OpenAI's servers run. They are left out, as the tools are.
 _HOSTED_ITEMS = ("web_search_call", "file_search_call", "image_generation_call", "tool_search_call")
+_CIPHERTEXT = "gAAAAA"  # how a Fernet token begins
 _GONE = "names nothing that this server still holds. Send the whole conversation as input."
 
 
@@ -93,6 +101,8 @@ class ResponsesRequest:
         match item["type"].text("message"):
             case "message":
                 self._read_message(item)
+            case "agent_message":
+                self._chat.add_message(item, "user", list(map(_agent_part, item["content"])))
             case "reasoning":
                 if thought := text_of(item["content"]) or text_of(item["summary"]):
                     _append(self._assistant_turn(item), "reasoning_content", thought)
@@ -149,6 +159,15 @@ def _input_items(body: Field, store: ResponseStore) -> list[Field]:
     if not items:
         raise given.error("is required: a string or a list of items.")
     return items
+
+
+def _agent_part(part: Field) -> Part:
+    """Between its agents, Codex passes a call's argument on as if the server had encrypted it."""
+    if part["type"].value != "encrypted_content":
+        return read_part(part, from_tool=True)
+    if (text := part["encrypted_content"].text()).startswith(_CIPHERTEXT):
+        raise part.error("was encrypted by another server. Run all the agents on this one.")
+    return text
 
 
 def _append(message: Json, key: str, text: str) -> None:
