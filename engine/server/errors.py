@@ -18,6 +18,7 @@ _ANTHROPIC_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
+_TOO_LONG = "context_length_exceeded"
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -51,6 +52,11 @@ def error_response(request: Request, error: HttpError) -> JSONResponse:
     return JSONResponse(body, error.status, _HEADERS.get(error.status))
 
 
+def needs_event(request: Request, error: HttpError) -> bool:
+    """Codex, which sends this header, shortens a conversation for an event but not for a 400."""
+    return error.code == _TOO_LONG and "originator" in request.headers
+
+
 def bad_field(field: str, problem: str) -> HttpError:
     return HttpError(400, f"{field or 'The body'} {problem}", field or None)
 
@@ -63,10 +69,10 @@ def refusal(error: EngineError, spellings: Mapping[str, str]) -> HttpError:
     if isinstance(error, PromptTooLongError):
         # Agents look for these words, or for the code, to compact a conversation.
         message = (
-            f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum. The context "
-            f"holds {error.context} tokens for prompt and reply together. Shorten the prompt, or "
-            "start the server with a larger --context."
+            f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum. With its "
+            f"reply it is longer than the model's context length, which holds {error.context} "
+            "tokens. Shorten the prompt, or start the server with a larger --context."
         )
-        return HttpError(400, message, field, "context_length_exceeded")
+        return HttpError(400, message, field, _TOO_LONG)
     message = str(error)
     return HttpError(400, message if message.startswith(field) else f"{field}: {message}", field)

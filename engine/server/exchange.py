@@ -18,7 +18,7 @@ from engine.api.stream import Stream
 from engine.errors import EngineError
 from engine.server.body import Field, parse_body, read_body
 from engine.server.dialects.tokens import Question
-from engine.server.errors import HttpError, bad_field, error_response, refusal
+from engine.server.errors import HttpError, bad_field, error_response, needs_event, refusal
 from engine.server.event_stream import EventStream, encode_json
 from engine.server.generation import Reply
 from engine.server.service import Service
@@ -54,8 +54,10 @@ class Exchange(Response):
             # A 4xx's message may quote the request.
             status, detail = error.status, error.message if error.status >= 500 else ""
             response = error_response(request, error)
-            if self._reply and self._events.begun:
-                await self._events.write(self._reply.fail(error))
+            reply = self._reply
+            in_stream = self._events.begun or needs_event(request, error)
+            if reply and reply.generation.stream and in_stream:
+                await self._events.write(reply.fail(error))
         self._record(scope["path"], status, detail)
         if self._events.begun:
             await self._events.end()

@@ -231,6 +231,16 @@ def test_an_overlong_prompt_is_refused_with_both_counts(tiny):
         assert len(server.workers.requests) == len(overlong)
 
 
+def test_codex_and_aider_recognise_an_overlong_prompt(shared):
+    body, codex = {"input": "x" * 9000, "stream": True}, {"originator": "codex_cli_rs"}
+    last = events_in(shared.http.post("/v1/responses", json=body, headers=codex))[-1]
+    assert last["type"] == "response.failed"
+    assert last["response"]["error"]["code"] == "context_length_exceeded"
+    # One of the phrases that LiteLLM, and so Aider, knows this error by.
+    phrase = "is longer than the model's context length"
+    assert phrase in complaint(shared.http.post("/v1/responses", json=body))
+
+
 def test_unknown_routes_and_methods(shared):
     assert "/v1" in complaint(shared.http.post("/chat/completions"), 404)
     assert "GET" in complaint(shared.http.get("/v1/messages"), 405)
