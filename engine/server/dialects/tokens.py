@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from engine.api.engine import Engine
 from engine.server.body import Field, Json
-from engine.server.dialects import chat_completions, messages
+from engine.server.dialects import chat_completions, messages_request
 from engine.server.dialects.response_store import ResponseStore
 from engine.server.dialects.responses_request import ResponsesRequest
 from engine.server.generation import Generation
@@ -23,7 +23,9 @@ class Question(NamedTuple):
 
 
 def count_message_tokens(body: Field) -> Question:
-    return _about(messages.read_request(body), lambda engine, ids: {"input_tokens": len(ids)})
+    return _about(
+        messages_request.read_request(body), lambda engine, ids: {"input_tokens": len(ids)}
+    )
 
 
 def count_response_tokens(body: Field, store: ResponseStore) -> Question:
