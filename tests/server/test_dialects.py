@@ -356,6 +356,32 @@ def test_a_deferred_tool_is_defined_where_it_was_found(server_with):
     assert reply["content"][0]["name"] == "forecast"
 
 
+def test_tools_come_and_go_in_system_entries(server_with):
+    server = server_with(QWEN, call("inline", city="Oslo"))
+    server.post("/v1/messages", tools=MESSAGES_TOOLS)
+    earlier = server.prompt.rpartition("<|im_end|>")[0]
+    inline = {"name": "inline", "description": "Defined late", "input_schema": SCHEMA}
+    changes = [
+        {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "forecast"}},
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": inline}},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "weather"}},
+    ]
+    hosted = [
+        {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}},
+        {"type": "web_search_tool_result", "tool_use_id": "s", "content": []},
+        {"type": "text", "text": "Searched."},
+    ]
+    turns = [{"role": "assistant", "content": hosted}, {"role": "system", "content": changes}]
+    deferred = {"name": "forecast", "description": "Looks ahead", "defer_loading": True}
+    tools = [deferred | {"input_schema": SCHEMA}, *MESSAGES_TOOLS]
+    reply = server.post("/v1/messages", messages=HELLO + turns, tools=tools)
+    assert reply.status_code == 200, reply.text
+    assert reply.json()["content"][0]["name"] == "inline"
+    assert server.prompt.startswith(earlier)
+    words = ("Searched.", "Looks ahead", "Defined late", "no longer available: weather")
+    assert all(each in server.prompt for each in words)
+
+
 def test_characters_that_span_tokens_arrive_whole(server):
     text, server.workers.script = "🦊龘ñ\u2028", None
     server.service.keep_alive_seconds = 0.01  # so that the headers come before the first token

@@ -1,8 +1,8 @@
 """Reads a request to Anthropic's /v1/messages."""
 
-import json
 import re
 
+from engine.replies.formats import to_json
 from engine.server.body import Field
 from engine.server.dialects.chat_parts import ChatParts, Part, read_part, text_of, tool_call
 from engine.server.dialects.options import OptionReader
@@ -11,6 +11,36 @@ from engine.server.generation import Generation
 # Claude Code opens its system prompt with this line. It differs each time, so nothing after it
 # would ever be found in the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+# Traces of what only Anthropic's servers do. They are left out, as those tools are.
+_HOSTED_BLOCK = re.compile(r"\w+_tool_(use|result)|redacted_thinking|fallback")
+
+
+class _Tools:
+    """A deferred one is defined where a message refers to it, so the prompt stays cached."""
+
+    def __init__(self, chat: ChatParts, tools: Field) -> None:
+        self._chat = chat
+        self._names: set[str] = set()
+        self._unshown: dict[str, str] = {}  # definitions, by name
+        unfindable = any(tool["type"].text("").startswith("tool_search") for tool in tools)
+        for tool in tools:
+            self.add(tool, deferred=tool["defer_loading"].flag() and not unfindable)
+
+    def add(self, tool: Field, *, deferred: bool) -> None:
+        if tool["type"].text("custom") != "custom":  # Anthropic's servers define or even run it
+            return
+        name, schema = tool["name"].text(), tool["input_schema"].mapping()
+        description = tool["description"].text("")
+        if deferred:
+            definition = {"name": name, "description": description, "parameters": schema}
+            self._unshown[name] = to_json(definition)
+        if not (deferred and name in self._names):  # a message may define it anew
+            self._names.add(name)
+            function = self._chat.add_tool(tool, name, description, schema)
+            function |= {"defer_loading": True} if deferred else {}
+
+    def reveal(self, name: str) -> str:
+        return self._unshown.pop(name, name)  # once is enough
 
 
 def read_request(body: Field) -> Generation:
@@ -20,12 +50,12 @@ def read_request(body: Field) -> Generation:
     options.output_format(format, format["schema"])
     _read_thinking(options, body)
     chat = ChatParts(body, options)
-    definitions = _read_tools(chat, body["tools"])
+    tools = _Tools(chat, body["tools"])
     if system := _BILLING_LINE.sub("", text_of(body["system"])):
         chat.add_message(body["system"], "system", system)
     for message in body["messages"]:
-        _read_message(chat, message, definitions)
-    if not body["messages"].value:
+        _read_message(chat, message, tools)
+    if not (body["messages"].value and chat.messages):
         raise body["messages"].error("must hold at least one message.")
     if chat.messages[-1]["role"] == "assistant" and "tool_calls" not in chat.messages[-1]:
         options.put("prefill", body["messages"], True)
@@ -42,7 +72,7 @@ def _read_thinking(options: OptionReader, body: Field) -> None:
         options.put("reasoning_effort", thinking, "medium" if wanted else "none")
 
 
-def _read_message(chat: ChatParts, message: Field, definitions: dict[str, str]) -> None:
+def _read_message(chat: ChatParts, message: Field, tools: _Tools) -> None:
     message.mapping()
     role, content = message["role"].one_of("user", "assistant", "system"), message["content"]
     if not content:
@@ -56,52 +86,46 @@ def _read_message(chat: ChatParts, message: Field, definitions: dict[str, str]) 
             case "user", "tool_result":
                 has_results = True
                 id = block["tool_use_id"].text()
-                chat.add_message(block, "tool", _result(block, definitions), tool_call_id=id)
+                chat.add_message(block, "tool", _result(block, tools), tool_call_id=id)
             case "assistant", "tool_use":
                 calls.append(tool_call(block["id"], block["name"].text(), block["input"].mapping()))
             case "assistant", "thinking":
                 thoughts.append(block["thinking"].text())
-            case "assistant", "redacted_thinking":
+            case "assistant", kind if _HOSTED_BLOCK.fullmatch(kind):
                 pass
             case _:
-                parts.append(read_part(block, from_tool=chat.after_result))
-    if parts or not has_results:
+                parts.append(_part(block, tools, from_tool=chat.after_result))
+    if parts or not (has_results or role == "system"):
         reasoning = "\n".join(thoughts)
         chat.add_message(message, role, parts, reasoning_content=reasoning, tool_calls=calls)
 
 
-def _result(block: Field, definitions: dict[str, str]) -> list[Part]:
-    def read(part: Field) -> Part:
-        if part["type"].value != "tool_reference":
-            return read_part(part, from_tool=True)
-        name = part["tool_name"].text()
-        return definitions.pop(name, name)  # once is enough
+def _part(block: Field, tools: _Tools, *, from_tool: bool) -> Part:
+    match block["type"].value:
+        case "tool_reference":
+            return tools.reveal(block["tool_name"].text())
+        case "tool_addition":
+            tool = block["tool"]
+            if definition := tool["definition"]:
+                tools.add(definition, deferred=True)
+            return (
+                f"This tool is now available: {tools.reveal((definition or tool)['name'].text())}"
+            )
+        case "tool_removal":
+            return f"This tool is no longer available: {block['tool']['name'].text()}"
+    return read_part(block, from_tool=from_tool)
 
+
+def _result(block: Field, tools: _Tools) -> list[Part]:
     content = block["content"]
     parts: list[Part] = (
-        list(map(read, content)) if isinstance(content.value, list) else [text_of(content)]
+        [_part(part, tools, from_tool=True) for part in content]
+        if isinstance(content.value, list)
+        else [text_of(content)]
     )
     text, *rest = parts if parts and isinstance(parts[0], str) else ["", *parts]
     unmarked = block["is_error"].flag() and "error" not in str(text)[:40].lower()
     return [f"Error: {text}", *rest] if unmarked else parts
-
-
-def _read_tools(chat: ChatParts, tools: Field) -> dict[str, str]:
-    """Returns the definitions of deferred tools, by name.
-
-    They are shown where a tool's result refers to them, so that the prompt's start stays cached.
-    """
-    # Tools of other types are defined, or even run, by Anthropic's servers.
-    own = [tool for tool in tools if tool["type"].text("custom") == "custom"]
-    unfindable = any(tool["type"].text("").startswith("tool_search") for tool in tools)
-    definitions = {}
-    for tool in own:
-        name, schema = tool["name"].text(), tool["input_schema"].mapping()
-        function = chat.add_tool(tool, name, tool["description"].text(""), schema)
-        if tool["defer_loading"].flag() and not unfindable:
-            definitions[name] = json.dumps(function, ensure_ascii=False)
-            function["defer_loading"] = True
-    return definitions
 
 
 def _read_tool_choice(options: OptionReader, choice: Field) -> None:
