@@ -10,6 +10,7 @@ from itertools import count
 from typing import Any
 
 from engine.replies.formats import ToolFormat, to_json
+from engine.replies.values import properties
 from engine.text.traits import Message, Traits
 
 Tool = dict[str, Any]
@@ -36,11 +37,60 @@ def adapt(
         if "reasoning_content" in message and traits.reasoning_key != "reasoning_content":
             _rename_reasoning(message, traits.reasoning_key)
     if tools and not traits.lists_tools and traits.tool_format:
-        return _describe_tools(adapted, tools, traits.tool_format), []
-    if tools and traits.needs_whole_tools:
+        adapted, tools = _describe_tools(adapted, tools, traits.tool_format), []
+    fitted = [tool | {"function": _adapt_function(tool["function"], traits)} for tool in tools]
+    return _adapt_roles(adapted, traits), fitted
+
+
+def _adapt_roles(messages: list[Message], traits: Traits) -> list[Message]:
+    if len(messages) > 1 and traits.needs_alternation:
+        messages = _alternating(messages)
+    if messages[0]["role"] != "system" or (
+        traits.keeps_system if messages[-1]["role"] == "user" else traits.keeps_system_after_results
+    ):
+        return messages
+    return _alternating([messages[0] | {"role": "user"}, *messages[1:2]]) + messages[2:]
+
+
+def _adapt_function(function: dict[str, Any], traits: Traits) -> dict[str, Any]:
+    if traits.needs_whole_tools:
         blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
-        tools = [tool | {"function": _with_defaults(tool["function"], blank)} for tool in tools]
-    return adapted, list(tools)
+        function = _with_defaults(function, blank)
+    if (listed := properties(function.get("parameters", {}))) and traits.needs_text_defaults:
+        spelled = {name: _with_text_default(schema) for name, schema in listed.items()}
+        function = function | {"parameters": {**function["parameters"], "properties": spelled}}
+    return function
+
+
+def _with_text_default(schema: Any) -> Any:
+    has_choices = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+    if has_choices and not isinstance(schema.get("default", ""), str):
+        return schema | {"default": to_json(schema["default"])}
+    return schema
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """The user begins, and speaks again only after an answer that has text and no calls."""
+    groups: list[list[Message]] = []
+    for message in messages:
+        role, before = message["role"], groups[-1][-1] if groups else {"role": "system"}
+        is_silent = role == "assistant" and not (message["content"] or "tool_calls" in message)
+        if is_silent and message is not messages[-1]:  # the last may be there to be continued
+            continue
+        if role == "assistant" and before["role"] == "system":
+            groups.append([{"role": "user", "content": ""}])
+        if (role == "user" and before["role"] in ("user", "tool")) or (
+            role == before["role"] == "assistant" and "tool_calls" not in before
+        ):
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return [group[0] if len(group) == 1 else _merged(group) for group in groups]
+
+
+def _merged(group: list[Message]) -> Message:
+    texts = [message for message in group if message["content"]]
+    return group[-1] | group[0] | {"content": _joined(texts)}
 
 
 def _fold_system_messages(messages: list[Message]) -> list[Message]:

@@ -26,6 +26,7 @@ _PARAMETERS = {
 }
 _TOOL = {"name": "probe", "description": "(tool)", "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _TOOL}]
+_SYSTEM: Message = {"role": "system", "content": "(first)"}
 _USER: Message = {"role": "user", "content": "(user)"}
 _REPLY: Message = {"role": "assistant", "content": "(reply)"}
 
@@ -65,9 +66,30 @@ class Traits:
     @cached_property
     def keeps_later_system(self) -> bool:
         """Whether a system message can come later, and stays where it is."""
-        first, later = ({"role": "system", "content": text} for text in ("(first)", "(later)"))
-        text = self._render([first, _USER, later, _REPLY, _USER])
+        text = self._render([_SYSTEM, _USER, _SYSTEM | {"content": "(later)"}, _REPLY, _USER])
         return 0 <= text.find("(first)") < text.find("(user)") < text.find("(later)")
+
+    @cached_property
+    def keeps_system(self) -> bool:
+        return "(first)" in self._render([_SYSTEM, _USER]) or not self._chats
+
+    @cached_property
+    def keeps_system_after_results(self) -> bool:
+        """Mistral Nemo's writes it into the last message, and only if that is the user's."""
+        asked = {**_REPLY, "tool_calls": [_call(0, self.text_arguments)]}
+        text = self._render([_SYSTEM, _USER, asked, _result(0)], tools=_TOOLS)
+        return "(first)" in text if text else self.keeps_system
+
+    @cached_property
+    def needs_alternation(self) -> bool:
+        return self._chats and not self._render([_USER, _USER])
+
+    @cached_property
+    def needs_text_defaults(self) -> bool:
+        """Whether it fails on a parameter with choices and a default that is no string."""
+        parameters = {**_PARAMETERS, "properties": {"key": {"enum": [1, 2], "default": 1}}}
+        tool = {"type": "function", "function": {**_TOOL, "parameters": parameters}}
+        return not self._render([_USER], tools=[tool])
 
     @cached_property
     def lists_tools(self) -> bool:
@@ -129,6 +151,11 @@ class Traits:
     @property
     def reasoning_key(self) -> str:
         return "thinking" if self.reasoning_format is CHANNELS else "reasoning_content"
+
+    @cached_property
+    def _chats(self) -> bool:
+        """Some templates render nothing without tools."""
+        return bool(self._render([_USER]))
 
     @cached_property
     def _round_with_text(self) -> str:

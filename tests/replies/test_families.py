@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from itertools import takewhile
 from operator import eq
 
@@ -66,6 +67,36 @@ def test_no_part_of_an_agent_s_history_is_left_out(name):
     assert text.index("(6)") < text.index("(7)")
     assert "bare_tool" in text
     assert "None" not in text
+
+
+# Gemma 2's has no system role either, like those of Mixtral and the first Mistrals.
+@pytest.mark.parametrize("name", [*FAMILIES, "google-gemma-2-2b-it"])
+def test_roles_may_come_in_the_orders_that_clients_send(name):
+    roles = ["system", "assistant", "user", "user", "call", "tool", "user"]
+    roles += ["assistant", "assistant", "user", "call", "tool"]
+    shapes = {"call": lambda text: asks(call("a", code=text)), "tool": partial(result, "a")}
+    messages = [
+        shapes[role](f"({number})") if role in shapes else {"role": role, "content": f"({number})"}
+        for number, role in enumerate(roles)
+    ]
+    messages[10:10] = [{"role": "assistant", "content": ""}, USER]
+    for end, count in ((7, 7), (None, len(roles))):
+        text = family(name).text(messages[:end], tools=TOOLS)
+        assert list(map(int, re.findall(r"\((\d+)\)", text))) == list(range(count))
+
+
+def test_a_template_that_needs_tools_is_not_taken_for_a_strict_one():
+    messages = [{"role": "system", "content": "Rules"}, USER, USER]
+    text = family("NousResearch-Hermes-3-Llama-3.1-8B-tool_use").text(messages, tools=TOOLS)
+    assert "system\nRules" in text and text.count("user\nGo") == 2
+
+
+def test_gpt_oss_takes_choices_whose_default_is_no_string():
+    level = {"type": "integer", "enum": [1, 2], "default": 2}
+    mode = {"oneOf": [{"type": "string"}, {"type": "null"}], "default": None}
+    tool = {"name": "run", "parameters": {"properties": {"level": level, "mode": mode}}}
+    text = family(OSS).text([USER], tools=[tool])
+    assert "level?: number, // default: 2" in text and "// default: null" in text
 
 
 @pytest.mark.parametrize("name", ["Qwen3-Coder", "GLM-4.6", "GLM-4.7-Flash"])
