@@ -294,9 +294,19 @@ def test_requests_can_refer_to_stored_responses(server):
 def test_the_store_drops_what_was_used_least_recently():
     store = ResponseStore(most_bytes=250)
     for id in "abc":
-        store.keep(json.dumps(["x" * 80]), {"id": id, "output": []})
+        store.keep([json.dumps(id * 80)], {"id": id, "output": []})
         store.response("a")
     assert [id for id in "abc" if store.response(id)] == ["a", "c"]
+
+
+def test_a_long_conversation_can_still_refer_to_its_first_answer(tiny, monkeypatch):
+    monkeypatch.setattr("engine.server.app.ResponseStore", lambda: ResponseStore(20_000))
+    items = [{"role": "user", "content": "x" * 5000}]
+    with scripted(tiny) as server:
+        for _ in range(6):
+            response = server.post("/v1/responses", input=items)
+            assert response.status_code == 200, response.text
+            items += [{"type": "item_reference", "id": response.json()["output"][0]["id"]}, *HELLO]
 
 
 def test_claude_codes_system_entries_and_billing_line_keep_the_prefix(server_with):
@@ -328,7 +338,10 @@ def test_files_that_agents_put_after_a_result_are_left_out_like_its_own(server):
     ]
     blocks = [
         {"type": "tool_result", "tool_use_id": "c", "content": "read"},
-        *({"type": kind, "source": {"type": "base64", "data": ""}} for kind in ("document", "image")),
+        *(
+            {"type": kind, "source": {"type": "base64", "data": ""}}
+            for kind in ("document", "image")
+        ),
     ]
     for route, fields in {
         "/v1/chat/completions": {"messages": [*past_call("c"), {"role": "user", "content": files}]},

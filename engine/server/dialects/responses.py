@@ -41,7 +41,9 @@ class ResponseReply(BlocksReply):
         super().__init__(request.generation)
         self._tools = request.tools
         self._store = store
-        self._input_json = json.dumps(request.items) if body["store"].flag(True) else None
+        self._input_json = (
+            list(map(json.dumps, request.items)) if body["store"].flag(True) else None
+        )
         self._numbers = itertools.count()
         self._begun = False
         self._unsent_logprobs: list[Json] = []
