@@ -184,6 +184,18 @@ def test_each_dialect_switches_reasoning(server_with):
         assert ("</think>" not in server.prompt) == thinks, fields
 
 
+def test_the_effort_can_change_within_a_conversation(server_with):
+    server = server_with("openai-gpt-oss-120b")
+    item = {"type": "configuration_update", "reasoning": {"effort": "high"}}
+    entry = {"role": "system", "output_config": {"effort": "high"}}
+    for route, fields in {
+        "/v1/responses": {"input": [item, *HELLO], "reasoning": {"effort": "low"}},
+        "/v1/messages": {"messages": [*HELLO, entry], "output_config": {"effort": "low"}},
+    }.items():
+        assert server.post(route, **fields).status_code == 200
+        assert "Reasoning: high" in server.prompt
+
+
 @pytest.mark.parametrize(
     ("template", "frame", "argument"),
     [

@@ -66,6 +66,8 @@ def read_request(body: Field) -> Generation:
 def _read_thinking(options: OptionReader, body: Field) -> None:
     """In this API, a model thinks only when it is asked to."""
     thinking, effort = body["thinking"], body["output_config"]["effort"]
+    for message in body["messages"]:  # a system entry may change it
+        effort = message["output_config"]["effort"] or effort
     wanted = thinking["type"].text() != "disabled" if thinking else bool(effort)
     options.reasoning(body, effort)
     if not (wanted and effort):
@@ -75,6 +77,8 @@ def _read_thinking(options: OptionReader, body: Field) -> None:
 def _read_message(chat: ChatParts, message: Field, tools: _Tools) -> None:
     message.mapping()
     role, content = message["role"].one_of("user", "assistant", "system"), message["content"]
+    if not content and role == "system" and message["output_config"]:
+        return
     if not content:
         raise content.error("is required: a string or a list of blocks.")
     if not isinstance(content.value, list):

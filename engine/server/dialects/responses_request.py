@@ -53,15 +53,21 @@ class ResponsesRequest:
         self.generation = chat.generation(body["input"])
 
     def _read_options(self, body: Field) -> None:
-        options, format, top = self._options, body["text"]["format"], body["top_logprobs"]
+        options, top = self._options, body["top_logprobs"]
         options.max_tokens(body["max_output_tokens"])
-        options.reasoning(body, body["reasoning"]["effort"])
-        options.output_format(format, format["schema"])
+        self._read_configuration(body)
         count = top.integer(0, MAX_TOP_LOGPROBS) if top else 0
         if count or "message.output_text.logprobs" in [each.text() for each in body["include"]]:
             options.put("logprobs", top, count)
         if field := body["parallel_tool_calls"]:
             options.put("parallel_tool_calls", field, field.flag())
+
+    def _read_configuration(self, source: Field) -> None:
+        """The request's, or an item's that replaces it."""
+        self._options.reasoning(source, source["reasoning"]["effort"])
+        if format := source["text"]["format"]:
+            self._options.values.pop("json_schema", None)
+            self._options.output_format(format, format["schema"])
 
     def _read_tools(self, tools: Field, namespace: str = "") -> None:
         for tool in tools:
@@ -113,6 +119,9 @@ class ResponsesRequest:
             case "function_call_output" | "custom_tool_call_output":
                 result, id = parts_of(item["output"], from_tool=True), item["call_id"].text("")
                 self._chat.add_message(item, "tool", result, tool_call_id=id)
+            case "configuration_update":
+                item["tools"].unsupported("Change the request's own tools.")
+                self._read_configuration(item)
             case "additional_tools" | "tool_search_output":
                 self._read_tools(item["tools"])
             case kind if kind not in _HOSTED_ITEMS:
