@@ -16,7 +16,9 @@ _SIZE = ("linear_key_head_dim", "ssm.state_size")
 _TAPS = ("linear_conv_kernel_dim", "ssm.conv_kernel")
 _MOST_TAPS = 8
 _SHARED_WIDTH = ("shared_expert_intermediate_size", "expert_shared_feed_forward_length")
-_RECURRENT, _FULL, _INDEXED = "linear_attention", "full_attention", "indexed_attention"
+_RECURRENT, _FULL = "linear_attention", "full_attention"
+# transformers' name, and those that it has replaced.
+_INDEXED = "indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention"
 HEAD_SIZES = 32, 64, 128
 
 
@@ -26,7 +28,7 @@ def is_recurrent(parts: Parts, layer: int) -> bool:
     kinds = parts.config.list_of(str, "layer_types", None)
     if kinds is None:
         return (layer + 1) % parts.config.integer("full_attention_interval", 4) > 0
-    if len(kinds) != len(parts.layers) or not set(kinds) <= {_RECURRENT, _FULL, _INDEXED}:
+    if len(kinds) != len(parts.layers) or not set(kinds) <= {_RECURRENT, _FULL, *_INDEXED}:
         raise parts.config.error("layer_types", f"should give each layer {_RECURRENT} or {_FULL}")
     return kinds[layer] == _RECURRENT
 

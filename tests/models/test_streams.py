@@ -81,6 +81,15 @@ def test_what_transformers_saves_under_a_vision_model(tmp_path, family, gate):
     oracle.assert_matches(saved.write_safetensors(new), expected)
 
 
+@pytest.mark.parametrize(("family", "maker"), [(QWEN, "qwen"), (GLM, "deepseek")])
+def test_the_makers_names_for_a_sparse_layer(tmp_path, family, maker):
+    model = tiny_model(family)
+    expected = build(model.write_safetensors(tmp_path))
+    kinds = model.config["layer_types"]
+    model.config["layer_types"] = [kind.replace("full", f"{maker}_sparse") for kind in kinds]
+    assert build(model.write_safetensors(tmp_path)) == expected
+
+
 def test_an_fp8_table_has_one_scale(tmp_path):
     from safetensors.torch import save_file
 
