@@ -1,7 +1,6 @@
 """A runner with only some blocks takes and gives hidden states."""
 
-import threading
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -12,9 +11,9 @@ from engine.kernels import reference
 from engine.models import build_decoder
 from engine.placement.plan import GpuPlan, Plan, ThreadPlan
 from engine.placement.team import Team, layer_part
-from engine.runtime.relay import Relay, TeamMemory
 from engine.runtime.runner import ModelRunner
 from engine.runtime.step import Span, StateSlots
+from tests.threaded_team import threaded_team
 from tests.tiny_models import tiny_model
 
 PLAN = Plan(256, ThreadPlan(1), step_tokens=16)
@@ -46,25 +45,9 @@ def test_three_parts_give_the_bits_of_the_whole(tmp_path, family):
 
 
 @pytest.fixture
-def lead(monkeypatch):
-    """Returns rank 0 of a team of two, whose rank 1 may be given other weights."""
-
-    def begin_step(relay, begin=Relay.begin_step):
-        if relay._step == len(STEPS):
-            raise StopIteration
-        begin(relay)
-
-    def follow(part, team, memory):
-        with suppress(StopIteration):
-            ModelRunner(part, team, None, 1, memory, whole=False).follow()
-
-    def start(part, team, theirs=None):
-        memory = TeamMemory.allocate(part, team)
-        threading.Thread(target=follow, args=(theirs or part, team, memory), daemon=True).start()
-        return ModelRunner(part, team, None, 0, memory, whole=False)
-
-    monkeypatch.setattr(Relay, "begin_step", begin_step)
-    return start
+def lead():
+    with ExitStack() as stack:
+        yield lambda *arguments: stack.enter_context(threaded_team(*arguments, whole=False))
 
 
 @pytest.mark.parametrize("split", [{"cuts": (1,)}, {"shares": (1.0, 1.0)}], ids=str)
