@@ -40,7 +40,7 @@ class Generation:
         # The first position whose logits are still wanted.
         self.next_output = len(self.tokens) - 1 if request.prompt_logprobs is None else 0
         self.turn = 0  # those that had a share in a step more lately have a higher one
-        self.most_reused = context
+        self.most_reused = context  # less while it looks again, for KV that fell short
         self._context = context
         self.sampler = Sampler(request.sampling, request.prompt)
         self._added = time.perf_counter()

@@ -192,7 +192,9 @@ class Scheduler:
                 each.most_reused = each.lease.length
                 self._remove(each)
                 self._waiting.insert(0, each)
-            elif each.cached is None:
+                continue
+            each.most_reused = self._plan.context
+            if each.cached is None:
                 each.cached = cached = each.lease.length
                 self._events.append((each.key, Prefilled(cached, cached, [])))
                 self._totals += Totals(1, len(each.tokens), cached)

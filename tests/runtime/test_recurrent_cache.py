@@ -86,6 +86,17 @@ def test_a_snapshot_whose_kv_is_gone_gives_way_to_an_earlier_one():
     assert h.prompt_cost(a) == 2000 - 100 + PROMPT_TAIL
 
 
+def test_a_request_that_once_lacked_kv_loses_nothing_by_waiting_again():
+    h, a = harness(snapshots=8, context=2048), text(0, 1000)
+    h.prompt_cost(a), h.prompt_cost(text(1, 1800)), h.prompt_cost(text(2, 1800))
+    before = h.runner.processed
+    h.add(Request(text(3, 10), GREEDY, 700)), h.add(Request(a, GREEDY, 600))
+    h.run()
+    h.check_replies()
+    assert h.scheduler.statistics().totals.preemptions == 1
+    assert h.runner.processed - before == 10 + 699 + 1000 + 599
+
+
 @pytest.mark.parametrize("snapshots", [0, 4])
 def test_snapshots_outlive_the_process_on_disk(tmp_path, snapshots):
     first, a = harness(snapshots, disk_in(tmp_path)), text(0, 200)
