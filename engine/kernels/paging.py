@@ -122,7 +122,6 @@ class Pager:
         self._share, self._large_pages, self._place = share, large_pages, place
         self.capacity = 0  # bytes
         self._owed = 0.0  # slots that rounding has withheld
-        self._latest: dict[int, PagedLayer] = {}
         self._stand_ins: dict[int, np.ndarray] = {}
         self._readers = _Readers(self.cache)
         weakref.finalize(self, self._readers.stop)
@@ -155,11 +154,8 @@ class Pager:
         self.capacity += memory.size
         pages = self.cache.add_layer(bank, kept, sources, memory.reshape(-1))
         layer = PagedLayer(pages, ids, top_k, self._share, ids[kept:][: len(memory)])
-        # A draft model's layers follow the main one's, with inputs of another width.
-        width = weights.gate[0].shape[1]
-        if earlier := self._latest.get(width):
+        if earlier := next(reversed(self.layers.values()), None):
             earlier.following = layer
-        self._latest[width] = layer
         self.layers[bank] = layer
 
     def _slots(self, sizes: list[int], experts: int) -> np.ndarray:
