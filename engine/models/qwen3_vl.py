@@ -7,7 +7,7 @@ from engine.checkpoint.fields import Fields
 from engine.errors import EngineError
 from engine.layers.decoder import Decoder
 from engine.models import qwen3
-from engine.models.parts import EXPERT_WIDTH
+from engine.models.parts import EXPERT_WIDTH, text_part
 from engine.models.qwen_tower import SAVED_PREFIXES, read_tower
 from engine.weights import StoredTensor
 
@@ -21,18 +21,13 @@ def build(checkpoint: Checkpoint) -> Decoder:
 
 
 def _language_model(checkpoint: Checkpoint) -> Checkpoint:
-    whole = checkpoint.config
-    text = whole.section("text_config").with_defaults({"rope_theta": 500000.0, **whole.values})
-    tied = any(each.flag("tie_word_embeddings", False) for each in (whole, text))
+    part = text_part(checkpoint, *SAVED_PREFIXES)
+    text, tensors = part.config.with_defaults({"rope_theta": 500000.0}), dict(part.tensors)
+    tied = any(each.flag("tie_word_embeddings", False) for each in (checkpoint.config, text))
     settled = {"tie_word_embeddings": tied, "norm_topk_prob": True}
     config = Fields({**text.values, **settled}, text.source)
     if checkpoint.architecture == "qwen3_vl":
         config = config.with_defaults({"head_dim": 128})
-    tensors = {
-        (short := name.replace("model.language_model.", "model.")): replace(tensor, name=short)
-        for name, tensor in checkpoint.tensors.items()
-        if not name.startswith(SAVED_PREFIXES)
-    }
     return replace(checkpoint, config=config, tensors=tensors | _turned_experts(tensors, config))
 
 
