@@ -55,7 +55,7 @@ def main() -> None:
     name, settings = read_loading_flags(args, print)
     checkpoint, request = open_files(name or "", settings, None), settings.placement_request()
     decoder = with_drafter(describe_layers(checkpoint, settings), checkpoint, settings, None)
-    if not decoder.predicts:
+    if not decoder.predictor:
         raise SystemExit("This model has no prediction head. Write one with make_model.py --head.")
     plan = place(decoder, request, survey_machine(request, print)).plan
     runner, pages, walk = ModelRunner(decoder, plan), range(plan.kv_pages), count(DEPTH)
@@ -73,9 +73,10 @@ def main() -> None:
         return whole + (scale - 1) * blocks
 
     def guess() -> None:
-        assert runner.drafter
-        hidden = np.random.default_rng().standard_normal((1, decoder.hidden_size), np.float32)
-        runner.drafter.step([Span([next(walk)], DEPTH, pages, 1)], hidden)
+        assert runner.drafter and decoder.predictor
+        shape = 1, decoder.predictor.residual_size
+        hidden = np.random.default_rng().standard_normal(shape, np.float32)
+        runner.drafter.step([Span([next(walk)], DEPTH, pages, 1, StateSlots(0, 1))], hidden)
 
     plain = step_seconds(1)
     guessing = timed(guess) / plain

@@ -26,7 +26,7 @@ GGUF_NAMES = {
 
 
 def selects(config, layer):
-    return "index_topk" in config and (layer < 2 or "index_topk_freq" not in config)
+    return "index_topk" in config and (layer < 2 or config.get("index_topk_freq", 1) == 1)
 
 
 def gguf_metadata(config):

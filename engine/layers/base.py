@@ -83,16 +83,6 @@ class Norm:
 
         return apply
 
-    def load_download(self, ops: Ops, out: np.ndarray) -> Callable[[Buffer], None]:
-        """Return what norms rows in place, and brings them to the start of a host array."""
-        weights = [ops.vector(self.weight)]
-
-        def download(hidden: Buffer) -> None:
-            ops.norm_parts(hidden, weights, self.eps)
-            ops.download(hidden, out[: len(hidden)])
-
-        return download
-
 
 class AppliedNorm(Norm):
     """A layer's norm, which its Connection has applied already."""
@@ -107,6 +97,7 @@ class Source(Enum):
     OWN = auto()
     GIVEN = auto()  # its own, which the other ranks take too
     TAKEN = auto()
+    SHOWN = auto()  # its own, which `enter` returns in place of zeros
 
 
 class Link(NamedTuple):
@@ -121,6 +112,16 @@ class Connection(Protocol):
     def dense_tensors(self) -> tuple[StoredTensor, ...]: ...
 
     def load(self, ops: Ops, norm: Norm, source: Source) -> Link: ...
+
+
+def load_last_norm(
+    ops: Ops, norm: Norm, connection: Connection | None
+) -> Callable[[Buffer], Operand]:
+    """Return what turns the residual into the input of the output matrix."""
+    if connection is None:
+        return norm.load(ops)
+    enter = connection.load(ops, norm, Source.OWN).enter
+    return lambda residual: normed_operand(ops, enter(residual))
 
 
 @dataclass(frozen=True)

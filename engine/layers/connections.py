@@ -89,8 +89,9 @@ def _link(
     def enter(streams: Buffer) -> Buffer:
         result = ops.buffer("streams.result", len(streams), hidden)
         normed = normed_operand(ops, result)
-        read(streams, LayerStart(normed, result, shares_of(len(streams)), source is Source.GIVEN))
-        if source is not Source.OWN:
+        echo = source in (Source.GIVEN, Source.SHOWN)
+        read(streams, LayerStart(normed, result, shares_of(len(streams)), echo))
+        if source in (Source.GIVEN, Source.TAKEN):
             ops.all_reduce(result, None)
             ops.residuals.take_columns(result, 0, normed)
             ops.clear(result)

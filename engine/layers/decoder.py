@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from engine.kernels.ops import Buffer, ExpertWeights, Operand, Ops
 from engine.layers.attention import Attention
-from engine.layers.base import Connection, Norm, Source, normed_operand
+from engine.layers.base import Connection, Norm
 from engine.layers.compressed_attention import CompressedAttention
 from engine.layers.delta_net import DeltaNet
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
@@ -44,7 +44,7 @@ class Rotary:
 class Block:
     attention: Attention | LatentAttention | CompressedAttention | DeltaNet
     feed_forward: GatedMlp | MixtureOfExperts
-    connections: tuple[Connection, ...] = ()  # for each of the two, in all blocks or in none
+    connections: tuple[Connection, ...] = ()  # for each of the two, in all of a stage or in none
     ngrams: NgramEmbedding | None = None  # added to the residual first
     # Makes it a prediction head, which can only be the last block and is no part of a step.
     predictor: Predictor | None = None
@@ -112,12 +112,6 @@ class Head:
 
         return apply
 
-    def load_norm(self, ops: Ops) -> Callable[[Buffer], Operand]:
-        if self.connection is None:
-            return self.norm.load(ops)
-        enter = self.connection.load(ops, self.norm, Source.OWN).enter
-        return lambda residual: normed_operand(ops, enter(residual))
-
 
 @dataclass(frozen=True)
 class Decoder:
@@ -147,9 +141,9 @@ class Decoder:
         return sum(block.state_bytes for block in self.blocks)
 
     @property
-    def predicts(self) -> bool:
-        """Whether its last block is a prediction head."""
-        return any(block.predictor for block in self.blocks[-1:])
+    def predictor(self) -> Predictor | None:
+        """If its last block is a prediction head."""
+        return self.blocks[-1].predictor if self.blocks else None
 
     @property
     def selected_groups(self) -> int:

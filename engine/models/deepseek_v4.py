@@ -1,7 +1,7 @@
 """DeepSeek V4: windows and pooled keys, a residual of several streams, and routing by tables."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from engine.models import deepseek_v4_files as files
 from engine.models.grouped_experts import clamped
 from engine.models.indexers import TOP_K, indexer_sizes
 from engine.models.parts import EXPERT_WIDTH, Parts
+from engine.models.prediction_heads import read_head
 from engine.models.rotary import read_rotary
 from engine.models.streams import BLOCK_ROLES, HEAD_ROLE, hyper_connection
 from engine.weights import StoredTensor
@@ -70,15 +71,24 @@ def build(checkpoint: Checkpoint) -> Decoder:
     count = len(parts.layers)
     groups, tables = files.key_groups(parts.config, count), files.table_layers(parts.config, count)
     last = hyper_connection(parts, HEAD_ROLE, None)
-    decoder = parts.decoder(
-        Block(
-            _attention(parts, layer, groups[layer]),
-            clamped(parts, layer, _mixture(parts, layer, tables[layer])),
+    parts.tensors.ignore(f"model.layers.{count}.")
+
+    def block(layer: int, group: int = 0, by_table: bool = False) -> Block:
+        return Block(
+            _attention(parts, layer, group),
+            clamped(parts, layer, _mixture(parts, layer, by_table)),
             tuple(hyper_connection(parts, role, layer) for role in BLOCK_ROLES),
         )
-        for layer in parts.layers
+
+    decoder = parts.decoder(map(block, parts.layers, groups, tables))
+    return replace(
+        decoder,
+        streams=last.streams,
+        head=replace(decoder.head, connection=last),
+        prediction_head=read_head(
+            parts, block, last.streams, partial(hyper_connection, parts, HEAD_ROLE)
+        ),
     )
-    return replace(decoder, head=replace(decoder.head, connection=last), streams=last.streams)
 
 
 def _attention(parts: Parts, layer: int, group: int) -> CompressedAttention:

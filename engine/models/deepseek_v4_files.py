@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from engine.checkpoint import Checkpoint
 from engine.checkpoint.fields import Fields
+from engine.models.parts import layer_count
 
 _ATTENTION = {
     "attn_q_a": ("wq_a", "q_a_proj"),
@@ -32,6 +33,7 @@ _ATTENTION = {
 NAMES: dict[str, tuple[str, ...]] = {
     "token_embd": ("embed", "model.embed_tokens"),
     "output_norm": ("norm", "model.norm"),
+    "nextn.shared_head_norm": ("norm",),
     "output": ("head", "lm_head"),
     "attn_norm": ("attn_norm", "input_layernorm"),
     "ffn_norm": ("ffn_norm", "post_attention_layernorm"),
@@ -62,16 +64,20 @@ _LARGEST_GROUP = 1024
 
 def usual_names(checkpoint: Checkpoint) -> Checkpoint:
     """With the layers' prefix and the scales' ending that other families have."""
+    # Later releases keep another kind of drafter under the same prefix.
+    head = "mtp.0." if "mtp.0.e_proj.weight" in checkpoint.tensors else None
 
     def renamed(name: str) -> str:
         if name.endswith(".scale") and name.removesuffix("scale") + "weight" in checkpoint.tensors:
             name = name.removesuffix("scale") + "weight_scale"
+        if head and name.startswith(head):
+            name = f"layers.{layer_count(checkpoint.config)}.{name.removeprefix(head)}"
         return f"model.{name}" if name.startswith("layers.") else name
 
     tensors = {
-        (new := renamed(name)): replace(tensor, name=new)
+        new: replace(tensor, name=new)
         for name, tensor in checkpoint.tensors.items()
-        if not name.startswith("mtp.")
+        if not (new := renamed(name)).startswith("mtp.")
     }
     return replace(checkpoint, tensors=tensors)
 

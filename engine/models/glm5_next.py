@@ -15,6 +15,7 @@ from engine.models.indexers import kept_groups, read_indexer, selecting_layers
 from engine.models.kimi_delta import kimi_delta_net
 from engine.models.latent import LatentParts
 from engine.models.parts import text_part
+from engine.models.prediction_heads import read_head
 from engine.models.streams import BLOCK_ROLES, hyper_connection, stream_count
 
 _DEFAULTS = V3_DEFAULTS | {
@@ -55,8 +56,18 @@ def build(checkpoint: Checkpoint) -> Decoder:
         )
         for layer in parts.layers
     )
+
+    def plain_block(layer: int) -> Block:
+        mixture = clamped(parts, layer, mixture_or_mlp(parts, layer))
+        return Block(_sparse_attention(parts, layer, selects=True), mixture)
+
     mean = HyperConnection(stream_count(parts))
-    return replace(decoder, streams=mean.streams, head=replace(decoder.head, connection=mean))
+    return replace(
+        decoder,
+        streams=mean.streams,
+        head=replace(decoder.head, connection=mean),
+        prediction_head=read_head(parts, plain_block),
+    )
 
 
 def _dense_layers(config: Fields) -> dict[str, object]:

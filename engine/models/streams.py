@@ -26,7 +26,7 @@ def gated_streams(parts: Parts, role: str, layer: int | None) -> GatedStreams:
         both = tensors.take(f"{role}_down_inject.weight", layer, (rank + streams, width))
         return GatedStreams(streams, both.rows(0, rank), up, both.rows(rank, rank + streams))
     down = tensors.take(f"{role}_down.weight", layer, (rank, width))
-    if role == HEAD_ROLE:
+    if role not in BLOCK_ROLES:
         return GatedStreams(streams, down, up)
     inject = tensors.take(f"{role}_inject.weight", layer, (streams, width))
     return GatedStreams(streams, down, up, inject)

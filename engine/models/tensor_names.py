@@ -9,6 +9,8 @@ SAVED_AS = {
     "nextn.enorm": ("enorm",),
     "nextn.hnorm": ("hnorm",),
     "nextn.eh_proj": ("eh_proj",),
+    "nextn.e_proj": ("e_proj",),
+    "nextn.h_proj": ("h_proj",),
     "nextn.shared_head_norm": ("shared_head.norm",),
     "attn_norm": ("input_layernorm",),
     "attn_q": ("self_attn.q_proj",),
@@ -59,6 +61,7 @@ SAVED_AS = {
             ("hc_attn", "attn_hyper_connection"),
             ("hc_ffn", "mlp_hyper_connection"),
             ("output_hc", "model.hyper_connection_mixer"),
+            ("nextn.hc_head", "hyper_connection_mixer"),
         )
         for part, name in (
             ("norm", "hc_norm"),

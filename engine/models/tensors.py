@@ -41,7 +41,7 @@ _BARE = ("_exps", "_fn", "_base", "_scale", "_compressor_gate", "_compressor_ape
 # Four bits in the head cost much accuracy, and save little of a large model.
 _HEAD_FORMAT = FORMATS["Q8_0"]
 # So they do in the gates through which every layer reads the streams.
-_STREAM_GATES = ("hc_", "output_hc_")
+_STREAM_GATES = ("hc_", "output_hc_", "nextn.hc_")
 
 
 class Tensors:

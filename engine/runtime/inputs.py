@@ -1,10 +1,11 @@
 """All that changes from one step to the next, as data at fixed addresses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from engine.kernels.cpu import CpuOps
 from engine.kernels.ops import PAGE_TOKENS, Batch, Buffer, Ops
 from engine.layers.decoder import Decoder
 from engine.placement.plan import Plan
@@ -15,6 +16,12 @@ from engine.runtime.rotations import Rotations
 from engine.runtime.state_passes import StatePasses
 from engine.runtime.step import Span
 from engine.runtime.window_pages import WindowPages
+
+
+def embedder(cpu: CpuOps, decoder: Decoder) -> Callable[[np.ndarray, np.ndarray], None]:
+    """Return embed(tokens, out), which writes a token's embedding to each stream of its row."""
+    read, size = cpu.row_reader(decoder.embedding, decoder.embedding_scale), decoder.hidden_size
+    return lambda tokens, out: read(tokens.repeat(out.shape[1] // size), out.reshape(-1, size))
 
 
 @dataclass(frozen=True)

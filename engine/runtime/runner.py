@@ -17,7 +17,7 @@ from engine.placement.plan import Plan
 from engine.placement.team import Team
 from engine.placement.windows import widest_window, window_pages
 from engine.runtime.image_inputs import DeepFeatures, image_features
-from engine.runtime.inputs import StepInputs, StepShape
+from engine.runtime.inputs import StepInputs, StepShape, embedder
 from engine.runtime.ram_watch import RamWatch
 from engine.runtime.relay import FINISHED, HANDED_ON, HeadStep, PageMove, Relay, TeamMemory, Work
 from engine.runtime.requests import PromptImage
@@ -76,7 +76,7 @@ class ModelRunner:
             self._main = MiddleStage(ops, part, plan, bool(exchange))
         self._vocabulary = part.head.tokens
         self._head_stage = None
-        if part.predicts and isinstance(self._main, FinalStage):
+        if part.predictor and isinstance(self._main, FinalStage):
             self._head_stage = HeadStage(self._main, part, plan, bool(exchange))
         # Under tensor parallelism, rank 0's CPU runs the leading blocks for all.
         leads = plan.gpu and plan.gpu.first_block and not (exchange and rank)
@@ -89,9 +89,9 @@ class ModelRunner:
             filter(None, (self._leading, self._main, self._head_stage))
         )
         self.drafter: Drafter | None = None
-        if decoder.predicts:
-            team_work = self._relay, self._leading_team
-            self.drafter = PredictionHead(self._head_stage, cpu, part, plan, *team_work)
+        if decoder.predictor:
+            team_work = self._relay, self._leading_team, self._vocabulary
+            self.drafter = PredictionHead(self._head_stage, cpu, decoder, plan, *team_work)
         elif decoder.draft and rank == 0:
             self.drafter = draft = DraftModel(ops, cpu, decoder, plan, self._claim_kv)
             self._stages.append(draft.stage)
@@ -104,7 +104,7 @@ class ModelRunner:
         if self._ram_watch:
             self._ram_watch.start()
         if plan.gpu and rank == 0:
-            self._warm_up(decoder.hidden_size)
+            self._warm_up((decoder.predictor or decoder).residual_size)
 
     def step(self, spans: Sequence[Span], hidden: np.ndarray | None = None) -> np.ndarray:
         """`hidden` stands in for the embeddings. Without a head, the result is hidden states."""
@@ -240,16 +240,14 @@ class ModelRunner:
         if relay and isinstance(main, FinalStage):
             relay.logits[: shape.outputs, self._vocabulary] = main.result[: shape.outputs]
             if main.hidden is not None and not relay.exchange:
-                relay.hidden[:tokens] = main.hidden[:tokens]
+                relay.hidden.reshape(-1, main.hidden.shape[1])[:tokens] = main.hidden[:tokens]
         elif relay and not relay.exchange:
             relay.hidden[:tokens] = main.result[:tokens]
             relay.announce(HANDED_ON)
 
     def _embedder(self, cpu: CpuOps, decoder: Decoder) -> Callable[[np.ndarray], None]:
-        read = cpu.row_reader(decoder.embedding, decoder.embedding_scale)
-        hidden = (self._leading or self._main).inputs.hidden
-        rows, streams = hidden.reshape(-1, decoder.hidden_size), decoder.streams
-        return lambda tokens: read(tokens.repeat(streams), rows[: len(tokens) * streams])
+        embed, hidden = embedder(cpu, decoder), (self._leading or self._main).inputs.hidden
+        return lambda tokens: embed(tokens, hidden[: len(tokens)])
 
     def _gpu_ops(self, cpu: CpuOps, exchange: Exchange | None) -> DeviceOps:
         from engine.kernels.gpu import GpuOps
@@ -288,7 +286,7 @@ class ModelRunner:
             stage = self._leading if index < first else later
             if stage:
                 allotment = Allotment(plan.kv_pages, experts, keeps_residual, plan.state_slots)
-                stage.load(block, allotment, source if stage is self._main else Source.OWN)
+                stage.load(block, allotment, Source.OWN if stage is self._leading else source)
                 if (level := earlier + index + 1) < levels:
                     stage.layers[-1] = self._deep.after(stage.layers[-1], stage.ops, level)
             on_progress((index + 1) / len(part.blocks))

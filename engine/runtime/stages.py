@@ -9,7 +9,7 @@ import numpy as np
 
 from engine.errors import EngineError
 from engine.kernels.ops import SMALL_STEP, Batch, Buffer, Operand, Ops
-from engine.layers.base import Allotment, AppliedNorm, Apply, Link, Source
+from engine.layers.base import Allotment, AppliedNorm, Apply, Link, Source, load_last_norm
 from engine.layers.decoder import Block, Decoder
 from engine.layers.indexer import Indexer
 from engine.placement.plan import Plan
@@ -141,13 +141,15 @@ class FinalStage(Stage):
         self, ops: Ops, inputs: StepInputs, decoder: Decoder, plan: Plan, sharded: bool
     ) -> None:
         super().__init__(ops, inputs, sharded)
+        ending = decoder.head.norm, decoder.head.connection
         self._head = decoder.head.load(ops) if decoder.vocabulary_size else None
-        self._norm = decoder.head.load_norm(ops) if self._head else None
+        self._norm = load_last_norm(ops, *ending) if self._head else None
         # For a prediction head: every token's final hidden state.
-        rows = plan.step_tokens, decoder.hidden_size
-        self.hidden = ops.host_array(rows, "float32") if decoder.predicts else None
-        norm = decoder.head.norm
-        self._keep = None if self.hidden is None else norm.load_download(ops, self.hidden)
+        self.hidden: np.ndarray | None = None
+        self._keep: Callable[[Buffer], None] | None = None
+        if predictor := decoder.predictor:
+            self.hidden = ops.host_array((plan.step_tokens, predictor.residual_size), "float32")
+            self._keep = predictor.load_download(ops, *ending, self.hidden)
         shape = plan.step_outputs, decoder.vocabulary_size
         self._logits: Buffer = ops.allocate(shape, "float32") if self._head else None
         self.result = ops.host_array(shape, "float32") if self._head else np.zeros(shape, "float32")

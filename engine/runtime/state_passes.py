@@ -19,18 +19,23 @@ class StatePasses:
 
     def describe(self, spans: Sequence[Span], rows: Sequence[range]) -> None:
         self._table[:] = 0
-        used: list[int] = []
+        read: set[int] = set()
+        written: list[int] = []
         for number, (span, own) in enumerate(zip(spans, rows, strict=True)):
             if span.start and span.slots is None:
                 raise ValueError("a span that goes on needs slots for its recurrent state")
             source, target, kept, spare = span.slots or StateSlots.in_turn(0)
             before = kept - span.start if 0 < kept - span.start < len(own) else 0
-            used += (source, target, spare) if before else (source, target)
+            read.add(source)
+            written += (target, spare) if before else (target,)
             self._table[number] = StatePass(
                 own.start, own.stop, source if span.start else -1, target, own.start + before, spare
             )
+        used = [*read, *written]
         if len(set(used)) < len(used) or not all(slot in self._slots for slot in used):
-            raise ValueError("a step's slots must exist and differ")
+            raise ValueError(
+                "a step's slots must exist, and those that it writes must differ from all others"
+            )
 
     def advance(self, sequences: int) -> None:
         """After a step with one token of each, turn every pass round."""

@@ -22,6 +22,8 @@ class Drafter(Protocol):
     # If so, its row i takes token i + 1 and the model's hidden state for token i.
     reads_hidden: bool
     step_tokens: int
+    # Its own, of which it needs two a sequence and one more. 0 if it keeps only KV.
+    state_slots: int
 
     def model_hidden(self) -> np.ndarray:
         """With `reads_hidden`: it begins with a row for each token of the model's latest step."""

@@ -13,6 +13,7 @@ from engine.kernels.ops import PAGE_TOKENS, SMALL_STEP, Draw
 from engine.runtime.generation import Generation
 from engine.runtime.sampler import NonFiniteLogitsError, choose
 from engine.runtime.speculation.drafter import Drafter
+from engine.runtime.speculation.drafter_slots import DrafterSlots
 from engine.runtime.speculation.hit_rate import HitRate
 from engine.runtime.step import Span
 
@@ -40,6 +41,7 @@ class Follower:
     def __init__(self, drafter: Drafter) -> None:
         self._drafter = drafter
         self._shift = int(drafter.reads_hidden)
+        self._slots = DrafterSlots(drafter.state_slots) if drafter.state_slots else None
         self._trails: dict[Generation, _Trail] = {}
         self._rates = [HitRate(rate) for rate in _USUAL_HIT_RATES]  # of all replies
 
@@ -69,6 +71,8 @@ class Follower:
             if sound:
                 self._read(each, each.lease.length)
             del self._trails[each]
+            if self._slots:
+                self._slots.release(each)
 
     def chances(self, each: Generation, most: int) -> list[float]:
         """For each token of a draft, that it and all before it would be right."""
@@ -87,6 +91,7 @@ class Follower:
     def draft(self, lengths: Mapping[Generation, int]) -> dict[Generation, list[int]]:
         """Guesses are drawn with the model's own random numbers, so that the two tend to agree."""
         drafts: dict[Generation, list[int]] = {each: [] for each in lengths}
+        states: dict[Generation, list[np.ndarray]] = {each: [] for each in lengths}
         spans = {each: self._span(each, self._stop(each), 1) for each in lengths}
         rows = [row for each in lengths for row in self._take_rows(each, self._stop(each))]
         for depth in range(max(lengths.values())):
@@ -96,8 +101,9 @@ class Follower:
                 token = _guess(logits[number], each.sampler.foresee(depth + 1)[depth])
                 drafts[each].append(token)
                 if depth + 1 < lengths[each]:
-                    later[each] = _span_after(span, token)
-                    rows += [] if hidden is None else [hidden[number]]
+                    states[each] += [] if hidden is None else [hidden[number].copy()]
+                    later[each] = self._span_after(each, span, drafts[each])
+                    rows += states[each][-len(later[each].tokens) :]
             spans = later
         for each, draft in drafts.items():
             self._trails[each].unscored = deque(
@@ -125,11 +131,14 @@ class Follower:
     def _read(self, each: Generation, stop: int) -> None:
         """The row that gives the next draft is read again then, and so does not count as done."""
         trail, stop = self._trails[each], min(stop, self._stop(each))
+        last = self._stop(each) - 1
         while trail.done < stop:
             end = min(stop, trail.done + self._drafter.step_tokens)
+            if self._slots and trail.done < last:  # state can be kept only where a span ends
+                end = min(end, last)
             rows = _stacked(trail.hidden[: end - trail.done])
             self._drafter.step([self._span(each, end, 0)], rows)
-            self._take_rows(each, min(end, self._stop(each) - 1))
+            self._take_rows(each, min(end, last))
             if end == stop:
                 return
 
@@ -137,17 +146,29 @@ class Follower:
         trail = self._trails[each]
         count, trail.done = stop - trail.done, stop
         taken, trail.hidden = trail.hidden[:count], trail.hidden[count:]
+        if self._slots and count:
+            self._slots.commit(each)
         return taken
 
     def _span(self, each: Generation, stop: int, outputs: int) -> Span:
         """A drafter sees no image. A head has its tokens' hidden states and positions, though."""
         start, shift = self._trails[each].done, self._shift
         tokens = [max(token, 0) for token in each.tokens[start + shift : stop + shift]]
-        span = Span(tokens, start, each.lease.pages, outputs)
+        slots = self._slots.for_span(each) if self._slots else None
+        span = Span(tokens, start, each.lease.pages, outputs, slots)
         if not (shift and each.request.images):
             return span
         grids = [grid for grid, _ in each.images.within(start, stop)]
         return replace(span, lag=each.images.lag_at(start), grids=grids)
+
+    def _span_after(self, each: Generation, span: Span, draft: list[int]) -> Span:
+        """With state, all guesses so far are read again, so that no slot need hold any."""
+        if self._slots:
+            return Span(
+                [*draft], self._trails[each].done, span.pages, 1, self._slots.for_span(each)
+            )
+        lag = span.grids[-1].lag if span.grids else span.lag
+        return Span(draft[-1:], span.start + len(span.tokens), span.pages, 1, lag=lag)
 
 
 def _kind(depth: int) -> int:
@@ -156,11 +177,6 @@ def _kind(depth: int) -> int:
 
 def _stacked(rows: list[np.ndarray]) -> np.ndarray | None:
     return np.stack(rows) if rows else None
-
-
-def _span_after(span: Span, token: int) -> Span:
-    lag = span.grids[-1].lag if span.grids else span.lag
-    return Span([token], span.start + len(span.tokens), span.pages, 1, lag=lag)
 
 
 def _guess(logits: np.ndarray, draw: Draw) -> int:

@@ -10,10 +10,12 @@ from dataclasses import replace
 import numpy as np
 
 from engine.kernels.cpu import CpuOps
-from engine.layers.decoder import Decoder
+from engine.layers.base import Allotment, Source, load_last_norm
+from engine.layers.decoder import Block, Decoder
 from engine.placement.draft_memory import drafter_plan
 from engine.placement.plan import Plan
-from engine.runtime.inputs import StepInputs, StepShape
+from engine.runtime.inputs import StepInputs, StepShape, embedder
+from engine.runtime.kept_rows import KeptRows
 from engine.runtime.relay import HANDED_ON, HeadStep, Relay
 from engine.runtime.speculation.drafter import Guesses
 from engine.runtime.stages import FinalStage, Stage
@@ -26,16 +28,23 @@ class HeadStage(Stage):
     streams_experts = False
 
     def __init__(self, model: FinalStage, part: Decoder, plan: Plan, sharded: bool) -> None:
-        ops, plan, predictor = model.ops, drafter_plan(plan), part.blocks[-1].predictor
+        ops, predictor = model.ops, part.predictor
         assert predictor is not None
-        inputs = StepInputs(ops, replace(part, blocks=part.blocks[-1:]), plan)
-        super().__init__(ops, inputs, sharded)
+        plan = replace(drafter_plan(plan), step_sequences=plan.step_sequences)  # for its slots
+        own = replace(part, blocks=part.blocks[-1:], streams=predictor.streams)
+        super().__init__(ops, StepInputs(ops, own, plan), sharded)
         self.model = model
-        self.previous = ops.host_array(inputs.hidden.shape, "float32")
-        self.hidden = ops.host_array((plan.step_outputs, part.hidden_size), "float32")
-        self._join = predictor.load(ops)
-        self._norm = predictor.output_norm.load(ops)
-        self._keep = predictor.output_norm.load_download(ops, self.hidden)
+        self.previous = ops.host_array(self.inputs.hidden.shape, "float32")
+        self.hidden = ops.host_array((plan.step_outputs, own.residual_size), "float32")
+        self._join = predictor.load(ops, plan.step_tokens)
+        ending = predictor.output_norm, predictor.output_connection
+        self._norm = load_last_norm(ops, *ending)
+        self._keep = predictor.load_download(ops, *ending, self.hidden)
+
+    def load(self, block: Block, allotment: Allotment, source: Source = Source.OWN) -> None:
+        """It lags behind the model, so its state has no place in the model's snapshots."""
+        super().load(block, allotment, source)
+        self.states = KeptRows(self.ops)
 
     def _forward(self, shape: StepShape) -> None:
         hidden, batch = self.inputs.upload(shape)
@@ -58,24 +67,26 @@ class PredictionHead:
         self,
         stage: HeadStage | None,
         cpu: CpuOps,
-        part: Decoder,
+        decoder: Decoder,
         plan: Plan,
         relay: Relay | None,
         leading_team: Callable[[HeadStep], AbstractContextManager[None]],
+        vocabulary: slice,
     ) -> None:
+        """`vocabulary` is the part that this rank scores."""
+        assert decoder.predictor
         self._stage, self._relay, self._leading_team = stage, relay, leading_team
         self._plan = drafter_plan(plan)
         self.step_tokens = self._plan.step_tokens
-        self._embed = cpu.row_reader(part.embedding, part.embedding_scale)
-        self._vocabulary = part.head.tokens
+        self.state_slots = plan.state_slots if decoder.blocks[-1].state_bytes else 0
+        self._embed, self._vocabulary = embedder(cpu, decoder), vocabulary
+        self._width = decoder.predictor.residual_size
 
     def model_hidden(self) -> np.ndarray:
         if self._stage:
             assert self._stage.model.hidden is not None
             return self._stage.model.hidden
-        assert self._relay
-        hidden: np.ndarray = self._relay.hidden
-        return hidden
+        return self._relayed
 
     def step(self, spans: Sequence[Span], hidden: np.ndarray | None) -> Guesses:
         shape, relay, stage = self._shape(spans), self._relay, self._stage
@@ -85,7 +96,7 @@ class PredictionHead:
         with self._leading_team(HeadStep(list(spans))):
             self.follow(spans)
         logits = relay.logits if relay else self._own.model.result
-        states = relay.hidden if relay and not stage else self._own.hidden
+        states = self._relayed if relay and not stage else self._own.hidden
         return Guesses(logits[: shape.outputs], states[: shape.outputs])
 
     def follow(self, spans: Sequence[Span]) -> None:
@@ -104,12 +115,18 @@ class PredictionHead:
         if relay:
             relay.logits[: shape.outputs, self._vocabulary] = stage.model.result[: shape.outputs]
         if relay and not relay.exchange:
-            relay.hidden[: shape.outputs] = stage.hidden[: shape.outputs]
+            self._relayed[: shape.outputs] = stage.hidden[: shape.outputs]
 
     @property
     def _own(self) -> HeadStage:
         assert self._stage
         return self._stage
+
+    @property
+    def _relayed(self) -> np.ndarray:
+        assert self._relay
+        rows: np.ndarray = self._relay.hidden.reshape(-1, self._width)
+        return rows
 
     def _shape(self, spans: Sequence[Span]) -> StepShape:
         """Images give its tokens their positions, but no features."""
@@ -118,5 +135,5 @@ class PredictionHead:
     def _inputs(self, tokens: int, relay: Relay | None) -> tuple[np.ndarray, np.ndarray]:
         """Room for the embeddings, and for the hidden states."""
         if relay:
-            return relay.hidden[:tokens], relay.hidden[tokens : 2 * tokens]
+            return self._relayed[:tokens], self._relayed[tokens : 2 * tokens]
         return self._own.inputs.hidden[:tokens], self._own.previous[:tokens]

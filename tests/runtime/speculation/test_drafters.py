@@ -1,8 +1,8 @@
 """Prediction heads and draft models, from their files to the replies."""
 
 import copy
-import threading
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 import pytest
@@ -15,14 +15,16 @@ from engine.models import build_decoder
 from engine.placement.planner import Request as Wishes
 from engine.placement.planner import place
 from engine.placement.team import Team
-from engine.runtime.relay import TeamMemory
 from engine.runtime.requests import Request, Sampling
 from engine.runtime.runner import ModelRunner
+from engine.runtime.speculation import follower
+from engine.runtime.speculation.follower import Follower
 from engine.runtime.step import Span, StateSlots
 from engine.settings import Settings
 from tests.placement.described import geforce, machine
 from tests.runtime.speculation.test_tiny_models import PLAN, replies, scheduler_for
-from tests.tiny_heads import FAMILIES, tiny_head
+from tests.threaded_team import threaded_team
+from tests.tiny_heads import FAMILIES, GLM, QWEN, V4, tiny_head
 from tests.tiny_models import tiny_model
 
 TOKENS = np.random.default_rng(0).integers(256, size=24).tolist()
@@ -38,14 +40,15 @@ def head_logits(runner, tokens=TOKENS, first=20):
     runner.step([Span(tokens[:-1], 0, [1], 1, StateSlots(0, 1))])
     head = runner.drafter
     hidden = head.model_hidden()[: len(tokens) - 1].copy()
-    head.step([Span(tokens[1 : first - 1], 0, [1], 0)], hidden[: first - 2])
-    one = head.step(
-        [Span(tokens[first - 1 : first + 2], first - 2, [1], 1)], hidden[first - 2 : first + 1]
-    )
-    found = [one.logits.copy()]
-    rest = head.step([Span(tokens[first + 2 :], first + 1, [1], 2)], hidden[first + 1 :])
+    head.step([Span(tokens[1 : first - 1], 0, [1], 0, StateSlots(0, 1))], hidden[: first - 2])
+    span = Span(tokens[first - 1 : first + 2], first - 2, [1], 1, StateSlots(1, 0))
+    found = [head.step([span], hidden[first - 2 : first + 1]).logits.copy()]
+    span = Span(tokens[first + 2 :], first + 1, [1], 2, StateSlots(0, 1))
+    rest = head.step([span], hidden[first + 1 :])
     found.append(rest.logits.copy())
-    again = head.step([Span([5], len(tokens) - 1, [1], 1)], rest.hidden[-1:].copy())
+    again = head.step(
+        [Span([5], len(tokens) - 1, [1], 1, StateSlots(1, 0))], rest.hidden[-1:].copy()
+    )
     return np.vstack([*found, again.logits])
 
 
@@ -63,14 +66,48 @@ def reference_logits(tiny, folder):
     following, guessed = torch.tensor([[*TOKENS[1:], 5]]), []
 
     def joined(layer, inputs):
-        hidden = final(inputs[0])
+        hidden = final(inputs[0].mean(2) if inputs[0].dim() == 4 else inputs[0])
         if guessed:  # the last row goes on from the head's own state
             hidden[:, -1] = guessed[0]
-        return (join(body.embed_tokens(following), hidden, None, None, None, None), *inputs[1:])
+        hidden = join(body.embed_tokens(following), hidden, None, None, None, None)
+        return (hidden[:, :, None] if inputs[0].dim() == 4 else hidden, *inputs[1:])
 
+    def plain_sum(stream):
+        return torch.ones(1, 1, 1), torch.ones(1, 1, 1, 1), stream[:, :, 0]
+
+    if tiny.longer.config["model_type"] == GLM:
+        body.layers[-1].attn_hc.forward = body.layers[-1].ffn_hc.forward = plain_sum
     body.layers[-1].register_forward_pre_hook(joined)
     with torch.no_grad():
         guessed.append(body(torch.tensor([TOKENS])).last_hidden_state[:, -2])
+        return model(torch.tensor([TOKENS])).logits[0, 20:].numpy()
+
+
+def streams_reference_logits(tiny, folder):
+    """The same for a head that takes all streams, as DeepSeek's code and vLLM's describe it."""
+    from tests.models.oracle import load_reference, torch
+
+    model, config = load_reference(tiny.longer.write_safetensors(folder)), tiny.longer.config
+    own, ends = {name: torch.tensor(each) for name, each in tiny.own.items()}, []
+
+    def norm(rows, name):
+        weight = own[name] + (config["model_type"] == QWEN)
+        runs = rows.reshape(-1, len(weight))
+        runs = torch.nn.functional.rms_norm(runs, weight.shape, weight, config["rms_norm_eps"])
+        return runs.reshape(len(TOKENS), -1, config["hidden_size"])
+
+    def joined(layer, inputs):
+        streams = inputs[0].clone()
+        if ends:  # the last row goes on from the head's own state
+            streams[:, -1] = ends[0][:, -2]
+        embedded = norm(model.model.embed_tokens(torch.tensor([*TOKENS[1:], 5])), "enorm")
+        both = torch.cat(torch.broadcast_tensors(embedded, norm(streams, "hnorm")), dim=2)
+        return ((both @ own["eh_proj"].T).reshape(streams.shape), *inputs[1:])
+
+    model.model.layers[-1].register_forward_pre_hook(joined)
+    model.model.layers[-1].register_forward_hook(lambda layer, inputs, result: ends.append(result))
+    with torch.no_grad():
+        model(torch.tensor([TOKENS]))
         return model(torch.tensor([TOKENS])).logits[0, 20:].numpy()
 
 
@@ -82,30 +119,55 @@ def assert_agree(found, expected, tolerance=0.005):
 def test_a_head_matches_transformers_from_either_container(tmp_path, family):
     pytest.importorskip("transformers")
     tiny = tiny_head(family)
-    expected = reference_logits(tiny, tmp_path / "longer")
-    for path in (
-        tiny.model.write_safetensors(tmp_path / "tiny"),
-        tiny.write_gguf(tmp_path / "t.gguf"),
-    ):
+    reference = streams_reference_logits if family in (QWEN, V4) else reference_logits
+    expected = reference(tiny, tmp_path / "longer")
+    paths = [tiny.model.write_safetensors(tmp_path / "tiny")]
+    if family != V4:  # the converter writes its head to a file apart
+        paths.append(tiny.write_gguf(tmp_path / "t.gguf"))
+    for path in paths:
         assert_agree(head_logits(ModelRunner(describe(path), PLAN)), expected)
 
 
-def team_runner(decoder, team):
-    memory = TeamMemory.allocate(decoder, team)
-    for rank in range(1, team.ranks):
-        threading.Thread(
-            target=lambda rank=rank: ModelRunner(decoder, team, None, rank, memory).follow(),
-            daemon=True,
-        ).start()
-    return ModelRunner(decoder, team, None, 0, memory)
-
-
 @pytest.mark.parametrize("division", [{"shares": (1.0, 1.0)}, {"cuts": (1,)}, {"cuts": (1, 2)}])
-def test_ranks_give_one_ranks_guesses(tmp_path, division):
-    decoder = describe(tiny_head("glm4_moe").write_gguf(tmp_path / "tiny.gguf"))
+@pytest.mark.parametrize("family", ["glm4_moe", GLM, V4])
+def test_ranks_give_one_ranks_guesses(tmp_path, family, division):
+    decoder = describe(tiny_head(family).model.write_safetensors(tmp_path))
     ranks = 1 + len(division.get("cuts", [0]))
-    runner = team_runner(decoder, Team((PLAN,) * ranks, **division))
-    assert_agree(head_logits(runner), head_logits(ModelRunner(decoder, PLAN)))
+    with threaded_team(decoder, Team((PLAN,) * ranks, **division)) as runner:
+        assert_agree(head_logits(runner), head_logits(ModelRunner(decoder, PLAN)))
+
+
+@pytest.mark.parametrize("family", [QWEN, V4])
+def test_a_head_with_state_guesses_from_its_own_sequence_alone(tmp_path, family, monkeypatch):
+    """Whatever came of earlier drafts, and whatever runs beside it."""
+    decoder = describe(tiny_head(family, indexer_budget=8).model.write_safetensors(tmp_path))
+    runner, fresh, errors = ModelRunner(decoder, PLAN), ModelRunner(decoder, PLAN), []
+    draft, choose, seen = Follower.draft, follower.choose, []
+
+    def from_the_start(tokens, guesses):
+        fresh.step([Span(tokens[:-1], 0, [0, 1], 0)])
+        hidden = fresh.drafter.model_hidden()[: len(tokens) - 1].copy()
+        for count in range(len(guesses)):
+            text = tokens[1:] + guesses[:count]
+            logits, last = fresh.drafter.step([Span(text, 0, [0, 1], 1)], hidden)
+            hidden = np.vstack([hidden, last])
+            yield logits[0].copy()
+
+    def checked(self, lengths):
+        seen.clear()
+        drafts = draft(self, lengths)
+        wanted = [[*from_the_start(each.tokens, drafts[each])] for each in drafts]
+        rows = [row for depth in zip_longest(*wanted) for row in depth if row is not None]
+        errors.append(max(relative_error(*pair) for pair in zip(seen, rows, strict=True)))
+        return drafts
+
+    monkeypatch.setattr(Follower, "draft", checked)
+    monkeypatch.setattr(Follower, "chances", lambda _, each, most: [1.0] * min(most, 3))
+    monkeypatch.setattr(follower, "choose", lambda *a: seen.append(a[0].copy()) or choose(*a))
+    requests = [Request(tuple(TOKENS[first:]), Sampling(0), 9) for first in (1, 6)]
+    replies(scheduler_for(runner, PLAN), *requests)
+    assert len(errors) > 4
+    assert max(errors) < 0.005
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next"])
@@ -118,7 +180,7 @@ def test_a_head_leaves_greedy_text_unchanged(tmp_path, family):
         scheduler = scheduler_for(ModelRunner(decoder, plan), plan)
         found.append(replies(scheduler, *requests) + replies(scheduler, requests[0]))
     assert found[0] == found[1]
-    assert decoder.predicts
+    assert decoder.predictor
     assert scheduler.statistics().totals.drafted_tokens > 10
 
 
@@ -126,13 +188,12 @@ def test_a_head_leaves_greedy_text_unchanged(tmp_path, family):
 def test_a_model_that_drafts_for_itself_is_right_after_its_pages_return_from_ram(tmp_path, ranks):
     path = tiny_model("qwen3_moe").write_gguf(tmp_path / "tiny.gguf")
     decoder, plan = describe(path, draft_model=str(path)), replace(PLAN, context=128)
-    team = Team((plan,) * ranks, cuts=(1,) * (ranks - 1))
-    runner = team_runner(decoder, team) if ranks > 1 else ModelRunner(decoder, plan)
-    scheduler = scheduler_for(runner, plan)
     first, other = (
         Request(tuple(tokens * 3), Sampling(seed=0), 40) for tokens in (TOKENS, TOKENS[::-1])
     )
-    found = [replies(scheduler, each) for each in (first, other, first)]
+    with threaded_team(decoder, Team((plan,) * ranks, cuts=(1,) * (ranks - 1))) as runner:
+        scheduler = scheduler_for(runner, plan)
+        found = [replies(scheduler, each) for each in (first, other, first)]
     totals = scheduler.statistics().totals
     assert found[0] == found[2]
     assert totals.cached_tokens == 71
