@@ -62,12 +62,12 @@ class Model:
                 ops.mix_experts(x, bank, routing, 0.5, hidden, deferral=deferral)
         ops.download(hidden, self.y[:tokens])
 
-    def check(self, tokens, x=None):
+    def check(self, tokens, x=None, records=True):
         self.x[:] = self.rng.standard_normal(self.x.shape) if x is None else x
         self.y[:] = np.nan
         if tokens in self._recorded:
             self._recorded[tokens]()
-        elif tokens <= 8:
+        elif tokens <= 8 and records:
             self._recorded[tokens] = self.ops.record(lambda: self._step(tokens))
         else:
             self.ops.run(lambda: self._step(tokens))
@@ -226,6 +226,20 @@ def test_experts_that_are_not_pinned_reach_the_cache_between_steps(tmp_path, mon
         model.check(1, x)
 
     assert model.ops.expert_counts()[:2] == (3 * TOP_K, TOP_K)
+
+
+def test_a_small_step_with_an_image_keeps_the_experts_that_it_is_using(tmp_path, monkeypatch):
+    """Such a step is not recorded."""
+    monkeypatch.setattr("engine.kernels.gpu.cache.cache._RESTOCK_STEPS", 1)
+    monkeypatch.setattr("engine.kernels.gpu.cache.cache._RESTOCK_MARGIN", 0.001)
+    model = Model(tmp_path, ExpertShare(range(0), ALL, 1, 0))
+    model.check(9)
+    page, router = model.books()[0], model.layers[0][3]
+    page.host.slow[:], (held,) = 0, np.flatnonzero(page.whole)
+
+    model.check(1, 2 * router[held - 1] + router[held], records=False)
+
+    assert model.ops.expert_counts().hits > 0
 
 
 @pytest.mark.parametrize("slow_side", ["cpu", "link"])

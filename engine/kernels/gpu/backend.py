@@ -180,7 +180,8 @@ class GpuOps:
         with self._workspace.layer():
             yield
         self._large_layers += tokens > SMALL_STEP
-        if self._runs_while_tracing:
+        # A small step would restock the cache at each advance, under experts that are in use.
+        if self._runs_while_tracing and tokens > SMALL_STEP:
             self._trace.extent = self._workspace.peak
             self._trace.advance()
 
