@@ -312,27 +312,36 @@ class Catalogue:
         started = attention.attend(tuning, self.workspace, qkv, heads, kv, batch, out)
         return Work(started, kv.nbytes, 4 * tokens * (length - tokens // 2) * width)
 
-    def latent_attention(self, tuning, w, tokens, length, format="Q8_0", group=0, **variant):
-        """With DeepSeek's sizes of head."""
+    def latent_attention(
+        self, tuning, w, tokens, length, format="Q8_0", group=0, sizes=(128, 64, 128), **variant
+    ):
+        """`sizes` are a head's plain, rotated and value columns, by default DeepSeek's."""
+        plain, rotated, value = sizes
         keys, values = (
-            self._matrix(format, w.heads * 512, 128),
-            self._matrix(format, w.heads * 128, 512),
+            self._matrix(format, w.heads * 512, plain),
+            self._matrix(format, w.heads * value, 512),
         )
         norm = self.workspace.array("norm", (512,), "float32")
-        heads = LatentHeads(w.heads, 128, 64, 128, 512, 0.1, True, norm, 1e-6, keys, values)
+        heads = LatentHeads(w.heads, *sizes, 512, 0.1, True, norm, 1e-6, keys, values)
         heads = replace(heads, selected_group=group, **variant)
         kv = self._kv(length, heads.token_bytes)
-        queries = self.workspace.buffer("queries", tokens, w.heads * 192, "narrow")
-        latents = self.workspace.buffer("latents", tokens, 1536 + 576, "narrow")
+        queries = self.workspace.buffer("queries", tokens, w.heads * (plain + rotated), "narrow")
+        latents = self.workspace.buffer("latents", tokens, 1536 + 512 + rotated, "narrow")
         out, batch = (
-            self.workspace.operand("attended", tokens, w.heads * 128),
-            self._batch(tokens, length, 64, group),
+            self.workspace.operand("attended", tokens, w.heads * value),
+            self._batch(tokens, length, rotated, group),
         )
         started = latent_attention.attend(
             tuning, self.workspace, queries, latents, heads, kv, batch, out
         )
-        operations = 2 * w.heads * (tokens * (length - tokens // 2) * 320 + length * 512 * 256)
-        return Work(started, kv.nbytes + 2 * len(keys.data), operations)
+        products = tokens * (length - tokens // 2) * sum(sizes) + length * 512 * (plain + value)
+        return Work(started, kv.nbytes + len(keys.data) + len(values.data), 2 * w.heads * products)
+
+    def wide_latents(self, tuning, w, tokens, sizes):
+        """The two kernels that hold whole heads, in the format that needs most shared memory."""
+        return Work(
+            self.latent_attention(tuning, w, tokens, tokens, "BF16", 0, sizes).launches[1:3]
+        )
 
     def windowed_attention(self, tuning, w, tokens, window):
         sinks = self.workspace.array("sinks", (w.heads,), "float32")

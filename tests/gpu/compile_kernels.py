@@ -20,6 +20,8 @@ SHARED_BYTES = 99 * 1024
 # A product changes layout only for its results. A decoder that does so needs dozens of changes.
 MOST_LAYOUT_CHANGES = 12
 FORMATLESS = {"attention": 4096, "rows": None, "all_reduce": 3, "router": "F32", "ends": "Q4_K"}
+# GLM-5's and glm5_next's.
+WIDE_LATENTS = (192, 64, 256), (256, 0, 256)
 PRODUCTS = "qkv", "gated", "experts"
 # Each width once, with the codebooks in turn.
 TRELLISES = [TRELLIS_FORMATS[bits, ("", "mcg", "mul1")[bits % 3]].name for bits in range(1, 9)]
@@ -41,6 +43,7 @@ def short_form(formats):
     for op, detail in FORMATLESS.items():
         yield op, "widest", 512, detail
     yield "latent_attention", "r1", 512, 4096
+    yield "wide_latents", "r1", 512, WIDE_LATENTS[0]
     yield "decoded_latents", "r1", 512, (5, 5)
     yield from ((op, "widest", 1, 4096) for op in ("pooled_indexer", "sparse_attention"))
     yield "compressed_attention", "r1", 1, 4096
@@ -55,6 +58,7 @@ def short_form(formats):
 
 
 def full_form():
+    yield from (("wide_latents", "r1", 512, sizes) for sizes in WIDE_LATENTS)
     for tokens in 1, 4, 512:
         for op, format in itertools.product(PRODUCTS, [*FORMATS, *TRELLISES]):
             yield op, "qwen3-30b", tokens, format
@@ -82,6 +86,13 @@ def check_that_a_stack_keeps_its_formats_apart(catalogue):
         return work.launches[0].compile().asm["ttir"].count("dp4a.")
 
     assert products("Q4_K", "Q6_K") == products("Q4_K") + products("Q6_K")
+
+
+def check_that_wide_latents_compile_for_an_h100(catalogue):
+    """Only there do its registers have a limit, which ptxas may refuse."""
+    aim_at(90)
+    expand, _ = catalogue.wide_latents(Tuning(), MODELS["r1"], 512, WIDE_LATENTS[0]).launches
+    assert expand.compile().asm["cubin"]
 
 
 def summing_layouts(launch):
@@ -132,6 +143,7 @@ def main():
         for launch in cache_launches():
             print(f"sm_{capability} {check_fits(launch).name}", flush=True)
     check_that_a_stack_keeps_its_formats_apart(catalogue)
+    check_that_wide_latents_compile_for_an_h100(catalogue)
     assert len(routings) == 1, "routing differs between cards"
 
 

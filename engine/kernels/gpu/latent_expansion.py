@@ -242,7 +242,8 @@ def attend(
 ) -> list[Launch]:
     sizes = expanded_arrays(heads.queries, heads.plain, heads.rotated, heads.value)
     parts = Expanded(*(workspace.scratch(*each) for each in sizes))
-    pages, tile, flash = batch_arguments(batch), tuning.expand_gemm, tuning.latent_prefill
+    pages, widest = batch_arguments(batch), max(heads.plain, heads.value)
+    tile, flash = tuning.expansion(widest), tuning.latent_prefill.fitting(widest)
     room = min(len(parts.keys), heads.queries * tuning.expanded_tokens)
     weights = (heads.keys.data, heads.values.data), (heads.keys.codebook, heads.values.codebook)
     quantised = shape.bits != FLOAT16.value

@@ -172,6 +172,10 @@ class Tuning:
         several = LARGE_LATENT_SPLITS if tokens > SMALL_STEP else SMALL_LATENT_ROWS // SMALL_STEP
         return min(self.latent_decode.splits, LATENT_SPLITS if tokens == 1 else several)
 
+    def expansion(self, head_size: int) -> Tile:
+        """A program makes whole heads, and a wide one's sums alone fill a limit on registers."""
+        return self.expand_gemm if head_size <= 128 else replace(self.expand_gemm, registers=None)
+
     def expert_gemm_for(self, rows_per_expert: float, kind: RowType, gated: bool = False) -> Tile:
         """One of `expert_gemms`, with half the rows if it serves a gate and an up together."""
         fits = (tile for tile in self.expert_gemms if rows_per_expert <= 0.75 * tile.tokens)
