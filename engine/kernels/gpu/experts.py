@@ -128,6 +128,24 @@ def add_sums(
 
 
 @triton.jit
+def finish_gated(
+    gate: tl.tensor,
+    up: tl.tensor,
+    vectors: ExpertVectors,
+    expert: tl.tensor,
+    first: tl.tensor,
+    INNER: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> tl.tensor:
+    """Apply the biases and the activation to a tile of products, from row `first`."""
+    if vectors.gate_bias is not None:
+        at = expert * INNER + tl.minimum(first + tl.arange(0, gate.shape[1]), INNER - 1)[None, :]
+        gate += tl.load(vectors.gate_bias + at)
+        up += tl.load(vectors.up_bias + at)
+    return activate(gate, up, ACTIVATION)
+
+
+@triton.jit
 def gated_rows(
     x: Operand,
     expert: tl.tensor,
@@ -147,12 +165,9 @@ def gated_rows(
     x_rows = tl.where(wanted, pairs // LAYOUT.top_k, -1)
     INNER: tl.constexpr = LAYOUT.inner
     gate, up = gate_and_up(x, x_rows, matrices, codebooks, first, INNER, TYPES, TILE)
-    if vectors.gate_bias is not None:
-        at = expert * INNER + tl.minimum(first + tl.arange(0, TILE.rows), INNER - 1)[None, :]
-        gate += tl.load(vectors.gate_bias + at)
-        up += tl.load(vectors.up_bias + at)
     ACTIVATION: tl.constexpr = LAYOUT.activation
-    store_operand(out, activate(gate, up, ACTIVATION), pairs, wanted, first, INNER, INNER)
+    y = finish_gated(gate, up, vectors, expert, first, INNER, ACTIVATION)
+    store_operand(out, y, pairs, wanted, first, INNER, INNER)
 
 
 @triton.jit

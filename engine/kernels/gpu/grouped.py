@@ -118,6 +118,22 @@ def grouped_gated_kernel(
         )
 
 
+@triton.jit
+def store_results(
+    results: tl.tensor,
+    y: tl.tensor,
+    weights: tl.tensor,
+    pairs: tl.tensor,
+    wanted: tl.tensor,
+    rows: tl.tensor,
+    HIDDEN: tl.constexpr,
+) -> None:
+    """Leave some rows of the wanted pairs' results for `combine_kernel`."""
+    y *= RESULT_SCALE * tl.load(weights + pairs)[:, None]
+    at = results + pairs[:, None].to(tl.int64) * HIDDEN + rows[None, :]
+    tl.store(at, to_half(y), wanted[:, None] & (rows < HIDDEN)[None, :])
+
+
 @triton.jit(do_not_specialize=["wave"])
 def grouped_down_kernel(
     groups: Groups,
@@ -141,9 +157,7 @@ def grouped_down_kernel(
         x_rows = tl.where(wanted, pairs, -1)
         y = product(inner, x_rows, addresses, codebook.to(tl.int64), TYPE, TILE)
         y = finish_down(y, vectors, expert, rows[None, :], HIDDEN)
-        y *= RESULT_SCALE * tl.load(weights + pairs)[:, None]
-        at = results + pairs[:, None].to(tl.int64) * HIDDEN + rows[None, :]
-        tl.store(at, to_half(y), wanted[:, None] & (rows < HIDDEN)[None, :])
+        store_results(results, y, weights, pairs, wanted, rows, HIDDEN)
 
 
 @triton.jit(do_not_specialize=["prompt_choices", "collects"])

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 
 from engine.kernels.gpu.experts import ExpertType, Mixture, add_sums, finish_down
-from engine.kernels.gpu.grouped import RESULT_SCALE, Grouped
+from engine.kernels.gpu.grouped import Grouped, store_results
 from engine.kernels.gpu.launch import Launch
 from engine.kernels.gpu.memory import Workspace
-from engine.kernels.gpu.operands import Operand, to_half
+from engine.kernels.gpu.operands import Operand
 from engine.kernels.gpu.ptx import await_inputs, nanoseconds
 from engine.kernels.gpu.tiles import Tuning, power_of_two
 from engine.kernels.gpu.trellis.levels import BLOCK
@@ -65,17 +65,14 @@ def trellis_results_kernel(
     PARTS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Leave each pair's result for `grouped.combine_kernel`."""
     HIDDEN: tl.constexpr = PARTS[0].outputs
     expert, slot, pairs, wanted = share(work, wave, tl.program_id(1), S, ROWS)
     if slot > 0:
         band = tl.program_id(0)
-        columns = band * BLOCK + tl.arange(0, BLOCK)[None, :]
+        columns = band * BLOCK + tl.arange(0, BLOCK)
         y = results(sums, pairs, wanted, band, locate(work, slot, band, PARTS)[1], S)
-        y = finish_down(y, vectors, expert, columns, HIDDEN)
-        y *= RESULT_SCALE * tl.load(weights + pairs)[:, None]
-        at = out + pairs[:, None] * HIDDEN + columns
-        tl.store(at, to_half(y), wanted[:, None] & (columns < HIDDEN))
+        y = finish_down(y, vectors, expert, columns[None, :], HIDDEN)
+        store_results(out, y, weights, pairs, wanted, columns, HIDDEN)
 
 
 def _products(workspace: Workspace, kind: ExpertType, tokens: int) -> tuple[Product, Product]:

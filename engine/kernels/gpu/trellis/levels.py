@@ -6,7 +6,7 @@ import triton.language as tl
 from engine.formats import TRELLIS_BLOCK
 from engine.kernels import trellis
 from engine.kernels.gpu.decoders.bits import half
-from engine.kernels.gpu.products import anchor
+from engine.kernels.gpu.products import anchor, side_by_side
 from engine.kernels.gpu.ptx import (
     byte_sum,
     fma_halves,
@@ -160,12 +160,8 @@ def gemm(
         for i in tl.static_range(16):  # by row, and then by column
             pair = _pair(words, i % 4 * 8 + i // 8 * 4 + i // 4 % 2 * 2, CODEBOOK)
             values += [pair.to(tl.int16), (pair >> 16).to(tl.int16)]
-        for _ in tl.static_range(5):
-            joined = []
-            for i in tl.static_range(len(values) // 2):
-                joined += [tl.join(values[i], values[i + len(values) // 2])]
-            values = joined
-        levels = tl.reshape(values[0].to(tl.float16, bitcast=True), (STEPS, UNITS // 8, 8, 2, STEP))
+        levels = side_by_side(values).to(tl.float16, bitcast=True)
+        levels = tl.reshape(levels, (STEPS, UNITS // 8, 8, 2, STEP))
         levels = tl.reshape(tl.permute(levels, (1, 3, 2, 0, 4)), (TILE.rows, DEPTH, 1))
         # A sum of one term hides the joins, after which Triton would not use `ldmatrix`.
         levels = tl.sum(levels, 2)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from engine.formats import TRELLIS_BLOCK
 from engine.kernels.gpu.decoders import RowType
-from engine.kernels.gpu.dense import activate
+from engine.kernels.gpu.experts import finish_gated
 from engine.kernels.gpu.grouped import group_tile
 from engine.kernels.gpu.hadamard import hadamard
 from engine.kernels.gpu.launch import Launch, launch
@@ -246,11 +246,8 @@ def trellis_gated_kernel(
         gate = results(sums, rows, wanted, bands[0], locate(work, slot, bands[0], PARTS)[1], S)
         up = results(sums, rows, wanted, bands[1], locate(work, slot, bands[1], PARTS)[1], S)
         first = bands[0] * BLOCK
-        if vectors.gate_bias is not None:
-            at = expert * INNER + tl.minimum(first + tl.arange(0, BLOCK), INNER - 1)[None, :]
-            gate += tl.load(vectors.gate_bias + at)
-            up += tl.load(vectors.up_bias + at)
-        store_operand(out, activate(gate, up, ACTIVATION), rows, wanted, first, INNER, INNER)
+        y = finish_gated(gate, up, vectors, expert, first, INNER, ACTIVATION)
+        store_operand(out, y, rows, wanted, first, INNER, INNER)
 
 
 class Product:
