@@ -1,7 +1,8 @@
 """The bytes that a plan takes on each side."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
 
 from engine.kernels.gpu.workspace import CPU_ROW_BYTES
 from engine.kernels.ops import PAGE_TOKENS
@@ -71,7 +72,7 @@ def vram_footprint(part: Decoder, plan: Plan, card: Card, summing: int) -> Footp
     blocks = part.blocks[plan.gpu.first_block :]
     pinnable = all_expert_bytes(blocks) // summing if plan.gpu.caches else 0
     return Footprint(
-        dense=loaded_bytes(_tensors(blocks)) + loaded_bytes(part.head.dense_tensors()),
+        dense=loaded_bytes([*_tensors(blocks), *part.head.dense_tensors()]),
         kv=kv_bytes(blocks, plan) - spared_vram(blocks, plan),
         experts=_expert_bytes(part.blocks, plan.gpu.resident_experts),
         workspace=sum(working_memory(part, blocks, plan, summing, plan.gpu.caches)),
@@ -141,8 +142,13 @@ def _expert_bytes(blocks: Iterable[Block], counts: Iterable[int]) -> int:
 
 
 def loaded_bytes(tensors: Iterable[StoredTensor]) -> int:
-    """Vectors are loaded as float32; matrices stay as they are stored."""
-    return sum(4 * each.shape[0] if len(each.shape) == 1 else each.nbytes for each in tensors)
+    """Matrices stay as they are stored, and all else is loaded as float32."""
+    return sum(each.nbytes if _is_matrix(each) else 4 * math.prod(each.shape) for each in tensors)
+
+
+def _is_matrix(tensor: StoredTensor) -> bool:
+    """A convolution has rows too, but no product takes so few inputs."""
+    return len(tensor.shape) > 1 and tensor.shape[-1] >= 32
 
 
 def kv_bytes(blocks: Sequence[Block], plan: Plan) -> int:
@@ -155,5 +161,9 @@ def _page_bytes(blocks: Iterable[Block]) -> int:
     return PAGE_TOKENS * sum(block.attention.kv_bytes_per_token for block in blocks)
 
 
-def _tensors(blocks: Iterable[Block]) -> list[StoredTensor]:
-    return [tensor for block in blocks for tensor in block.dense_tensors()]
+def _tensors(blocks: Iterable[Block]) -> Iterator[StoredTensor]:
+    """The experts' biases have a row for each expert, but are loaded as vectors."""
+    for block in blocks:
+        vectors = list(filter(None, block.experts.vectors)) if block.experts else []
+        for each in block.dense_tensors():
+            yield replace(each, shape=(math.prod(each.shape),)) if each in vectors else each

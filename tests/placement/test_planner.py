@@ -6,10 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.errors import EngineError
+from engine.kernels.ops import ExpertVectors
+from engine.layers.decoder import Block
 from engine.placement.machine import Driver, Software
 from engine.placement.planner import Request, place
 from engine.placement.sizes import GIB, MIB
-from tests.placement.described import WORKING_SOFTWARE, card, machine, model
+from tests.placement.described import WORKING_SOFTWARE, card, hybrid, machine, model, tensor
 
 MOE = model()
 DENSE = model(blocks=64, hidden=5120, experts=0, inner=25600, kv_heads=8, limit=40960)
@@ -39,6 +41,21 @@ def test_the_gpu_takes_the_dense_part_and_an_even_share_of_experts():
     assert placement.ram.dense == placement.ram.kv == 0
     assert placement.plan.step_tokens == 8192
     assert f"caching at least {sum(gpu.resident_experts):,} of 6,144 experts" in placement.table()
+
+
+@pytest.mark.parametrize("request_", [Request("cpu"), Request()])
+def test_biases_and_convolutions_count_as_the_float32_that_they_are_loaded_as(request_):
+    def dense_bytes(format):
+        decoder = hybrid(blocks=1)
+        delta, mixture = decoder.blocks[0].attention, decoder.blocks[0].feed_forward
+        taps = tuple(tensor(*each.shape, format=format) for each in delta.convolutions)
+        biases = ExpertVectors(*(tensor(512, size, format=format) for size in (512, 512, 2048)))
+        mixture = replace(mixture, experts=replace(mixture.experts, vectors=biases))
+        block = Block(replace(delta, convolutions=taps), mixture)
+        placement = place(replace(decoder, blocks=(block,)), request_, machine(card()))
+        return [used.dense for used in (placement.ram, *placement.vram)]
+
+    assert dense_bytes("BF16") == dense_bytes("F32")
 
 
 def test_a_model_that_fits_is_on_the_gpu_whole():
