@@ -394,7 +394,7 @@ class Catalogue:
             buffer("queries", tokens, 64 * 512, "narrow"),
             buffer("rows", tokens, 1536, "narrow"),
         )
-        kept = self.allocate((2, 127 * 256), "float32"), self._kv(length, 128)
+        kept = self.allocate((2, 127 * 256), "float32"), self._kv(length, keys.token_bytes)
         out, narrowed = (self.workspace.operand("attended", tokens, n) for n in (64 * 512, 8192))
         matrix = self._matrix("Q8_0", 8192, 4096)
         started = compressed_attention.attend(self.workspace, *inputs, heads, *kept, batch, out)
