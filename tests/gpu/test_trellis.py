@@ -42,12 +42,15 @@ def test_an_expert_is_split_between_bands(tmp_path):
         ops.mix_experts(normed, bank, Routing(ops.allocate((1, 1), "int32"), ones[:, :1]), 1.0, out)
         ops.download(out, y)
 
-    ops.run(step)
+    replay = ops.record(step)
 
     gated = reference.gated(reference.rms_norm(x, 1, 0.0), *weights[:2], False)
     assert reference.relative_error(y - x, gated @ weights[2].T) < 3e-3
     counts = ops.expert_counts()
     assert counts.computed * 17 == counts.fetched * 6  # the CPU took the whole second band
+    y[:] = np.nan
+    replay()  # a graph that forks for the down matrix
+    assert reference.relative_error(y - x, gated @ weights[2].T) < 3e-3
 
 
 def test_a_model_matches_the_cpu_within_the_planned_memory(tmp_path):
