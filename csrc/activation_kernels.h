@@ -17,17 +17,4 @@ struct ActivationKernels {
   void (*soft_cap)(float cap, int size, float* x);
 };
 
-namespace plain {
-extern const ActivationKernels kActivationKernels;
-}
-namespace avx2 {
-extern const ActivationKernels kActivationKernels;
-}
-namespace avx_vnni {
-extern const ActivationKernels kActivationKernels;
-}
-namespace avx512 {
-extern const ActivationKernels kActivationKernels;
-}
-
 }  // namespace windlass

@@ -16,8 +16,11 @@ constexpr int kAmxPackTokens = 16;           // packed together
 constexpr size_t kWorkspaceBytes = 3 << 19;  // of a thread's own, which a kernel may overwrite
 
 using Half = uint16_t;
+struct ActivationKernels;
 struct AttentionKernels;
 struct FormatKernels;
+struct RecurrentKernels;
+struct TrellisKernels;
 
 struct Matrix {
   const FormatKernels* format;
@@ -90,7 +93,10 @@ struct KernelSet {
   void (*swiglu)(const float* gate, const float* up, int size, float* out);
   void (*scale_into)(const float* x, float scale, bool accumulate, int size, float* out);
   void (*rotate)(float* head, const float* rotation, int pairs, bool interleaved);
+  const ActivationKernels* activation;
   const AttentionKernels* attention;
+  const RecurrentKernels* recurrent;
+  const TrellisKernels* trellis;
   bool amx;
 
   bool has_amx() const { return amx; }

@@ -34,17 +34,4 @@ struct RecurrentKernels {
   void (*sigmoid_gate)(const float* gates, bool shared, int size, float* x);
 };
 
-namespace plain {
-extern const RecurrentKernels kRecurrentKernels;
-}
-namespace avx2 {
-extern const RecurrentKernels kRecurrentKernels;
-}
-namespace avx_vnni {
-extern const RecurrentKernels kRecurrentKernels;
-}
-namespace avx512 {
-extern const RecurrentKernels kRecurrentKernels;
-}
-
 }  // namespace windlass

@@ -14,17 +14,4 @@ struct TrellisKernels {
   FormatKernels formats[24];
 };
 
-namespace plain {
-extern const TrellisKernels kTrellisKernels;
-}
-namespace avx2 {
-extern const TrellisKernels kTrellisKernels;
-}
-namespace avx_vnni {
-extern const TrellisKernels kTrellisKernels;
-}
-namespace avx512 {
-extern const TrellisKernels kTrellisKernels;
-}
-
 }  // namespace windlass

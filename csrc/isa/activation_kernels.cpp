@@ -39,6 +39,6 @@ void soft_cap(float cap, int size, float* x) {
 
 }  // namespace
 
-const ActivationKernels kActivationKernels{activate, soft_cap};
+extern const ActivationKernels kActivationKernels{activate, soft_cap};
 
 }  // namespace windlass::WINDLASS_ISA

@@ -16,7 +16,11 @@
 
 namespace windlass::WINDLASS_ISA {
 
+// Each is compiled by itself.
+extern const ActivationKernels kActivationKernels;
 extern const AttentionKernels kAttentionKernels;
+extern const RecurrentKernels kRecurrentKernels;
+extern const TrellisKernels kTrellisKernels;
 
 namespace {
 
@@ -126,7 +130,10 @@ constexpr KernelSet kernel_set(const char* name, bool amx) {
       .swiglu = swiglu,
       .scale_into = scale_into,
       .rotate = rotate,
+      .activation = &kActivationKernels,
       .attention = &kAttentionKernels,
+      .recurrent = &kRecurrentKernels,
+      .trellis = &kTrellisKernels,
       .amx = amx,
   };
 }

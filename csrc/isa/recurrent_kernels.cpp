@@ -95,6 +95,6 @@ void sigmoid_gate(const float* gates, bool shared, int size, float* x) {
 
 }  // namespace
 
-const RecurrentKernels kRecurrentKernels{convolve, scan, fade, sigmoid_gate};
+extern const RecurrentKernels kRecurrentKernels{convolve, scan, fade, sigmoid_gate};
 
 }  // namespace windlass::WINDLASS_ISA

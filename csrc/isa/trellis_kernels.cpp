@@ -227,7 +227,7 @@ constexpr FormatKernels row(const char* name) {
   row<bits, Default>("EXL3_" #bits), row<bits, Mcg>("EXL3_" #bits "_MCG"), \
       row<bits, Mul1>("EXL3_" #bits "_MUL1")
 
-const TrellisKernels kTrellisKernels{
+extern const TrellisKernels kTrellisKernels{
     {WIDTH(1), WIDTH(2), WIDTH(3), WIDTH(4), WIDTH(5), WIDTH(6), WIDTH(7), WIDTH(8)}};
 
 }  // namespace windlass::WINDLASS_ISA

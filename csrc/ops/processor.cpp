@@ -3,7 +3,6 @@
 #include <span>
 #include <stdexcept>
 
-#include "csrc/ops/per_set.h"
 #include "csrc/trellis_kernels.h"
 
 namespace windlass {
@@ -49,7 +48,7 @@ Matrix Processor::matrix(std::string_view format, const uint8_t* data, size_t by
     const bool may_round = row.quantised || (format != "F32" && rows >= 512);
     return {&row, data, codebook, rows, columns, row_bytes, may_round};
   }
-  for (const FormatKernels& row : KERNELS_OF(*this, kTrellisKernels).formats) {
+  for (const FormatKernels& row : kernels.trellis->formats) {
     if (format != row.name) continue;
     const size_t blocks = divide_up(columns, kTrellisBlock);
     const size_t row_bytes = sizeof(Half) + blocks * row.block_bytes;

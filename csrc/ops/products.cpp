@@ -1,6 +1,5 @@
 #include "csrc/ops/products.h"
 
-#include "csrc/ops/per_set.h"
 #include "csrc/streaming.h"
 
 namespace windlass {
@@ -207,7 +206,7 @@ void multiply_gated(const Processor& cpu, const Activations& x, const GatedPair&
   const Output gates = x.multiply(pair.gate, piece, 0), ups = x.multiply(pair.up, piece, 1);
   add_bias(cpu, pair.gate_bias, piece, gates);
   add_bias(cpu, pair.up_bias, piece, ups);
-  const auto activate = KERNELS_OF(cpu, kActivationKernels).activate;
+  const auto activate = cpu.kernels.activation->activate;
   for (int i = 0; i < gates.count; ++i) {
     activate(pair.activation, gates[i], ups[i], piece.rows, out[i] + piece.first_row);
   }

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "csrc/ops/per_set.h"
 #include "csrc/recurrent_kernels.h"
 
 namespace windlass {
@@ -11,9 +10,7 @@ namespace {
 constexpr int kMostTaps = 8, kMostSize = 128;
 constexpr float kZeros[kMostSize * kStripColumns]{};
 
-const RecurrentKernels& kernels_of(const Processor& cpu) {
-  return KERNELS_OF(cpu, kRecurrentKernels);
-}
+const RecurrentKernels& kernels_of(const Processor& cpu) { return *cpu.kernels.recurrent; }
 
 // A slot holds the convolution's last inputs, oldest first, and then every head's strips.
 struct DeltaStep {

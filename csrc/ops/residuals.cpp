@@ -4,7 +4,6 @@
 #include <cstring>
 #include <numeric>
 
-#include "csrc/ops/per_set.h"
 #include "csrc/recurrent_kernels.h"
 
 namespace windlass {
@@ -86,7 +85,7 @@ void take_columns(Processor& cpu, Input x, int first, float silu_scale, Output o
   require(
       out.count == x.count && first >= 0 && out.width <= x.width - first && out.width % kGroup == 0,
       "the columns must exist, and be a multiple of 32");
-  const RecurrentKernels& kernels = KERNELS_OF(cpu, kRecurrentKernels);
+  const RecurrentKernels& kernels = *cpu.kernels.recurrent;
   cpu.each_row(x.count, out.width, [&](int row) {
     cpu.kernels.scale_into(x[row] + first, silu_scale ? silu_scale : 1, false, out.width, out[row]);
     if (silu_scale) kernels.sigmoid_gate(out[row], false, out.width, out[row]);
@@ -100,7 +99,7 @@ void blend(Processor& cpu, Output normed, Input gates, Input logits, const Layer
   require(gates.is(normed.count, normed.width) && logits.count == normed.count &&
               shares <= logits.width,
           "gates must match the streams");
-  const RecurrentKernels& kernels = KERNELS_OF(cpu, kRecurrentKernels);
+  const RecurrentKernels& kernels = *cpu.kernels.recurrent;
   cpu.each_row(normed.count, normed.width, [&](int row) {
     for (int at = 0; at < normed.width; at += hidden) {
       kernels.sigmoid_gate(gates[row] + at, false, hidden, normed[row] + at);
@@ -178,7 +177,7 @@ void add_ngrams(Processor& cpu, Input projected, const NgramWeights& weights, Ou
               std::ssize(weights.query_norm) == width && std::ssize(weights.value_norm) == width,
           "the n-gram buffers must match their weights");
   const std::vector<StatePass> passes = read_passes(table, tokens, states.count);
-  const RecurrentKernels& kernels = KERNELS_OF(cpu, kRecurrentKernels);
+  const RecurrentKernels& kernels = *cpu.kernels.recurrent;
 
   cpu.pool.run(tokens * count, [&](int task, int thread) {
     const int token = task / count, at = task % count * hidden;

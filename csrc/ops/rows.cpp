@@ -1,6 +1,5 @@
 // Ops that treat each row alone.
 #include "csrc/ops/ops.h"
-#include "csrc/ops/per_set.h"
 
 namespace windlass {
 namespace {
@@ -56,8 +55,7 @@ void soft_cap(Processor& cpu, Output x, float cap) {
   const int runs = divide_up(x.width, kRun);
   cpu.each_row(x.count * runs, std::min(x.width, kRun), [&](int task) {
     const int first = task % runs * kRun;
-    KERNELS_OF(cpu, kActivationKernels)
-        .soft_cap(cap, std::min(kRun, x.width - first), x[task / runs] + first);
+    cpu.kernels.activation->soft_cap(cap, std::min(kRun, x.width - first), x[task / runs] + first);
   });
 }
 

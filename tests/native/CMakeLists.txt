@@ -9,10 +9,7 @@ target_compile_options(windlass_test_main PUBLIC -Wno-cpp PRIVATE -O0)
 
 set(WINDLASS_EMPTY_SETS "" CACHE STRING "Instruction sets that this CPU lacks, to leave empty")
 foreach(name IN LISTS WINDLASS_EMPTY_SETS)
-  get_target_property(sources isa_${name} SOURCES)
-  list(REMOVE_ITEM sources isa/attention_kernels.cpp)
-  list(TRANSFORM sources REPLACE isa/kernel_set.cpp ${CMAKE_CURRENT_SOURCE_DIR}/empty_set.cpp)
-  set_target_properties(isa_${name} PROPERTIES SOURCES "${sources}")
+  set_target_properties(isa_${name} PROPERTIES SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/empty_set.cpp)
 endforeach()
 
 file(GLOB_RECURSE tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
