@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from engine.native import native
+from engine.terminal import saved_chat
 from tests.end_to_end.programs import (
     CPU,
     PATIENCE,
@@ -117,13 +118,17 @@ def test_ctrl_c_in_decode_at_the_prompt_and_in_prefill_keeps_the_chat(console):
     console.until(r"Stopped.* >$")
     console.ask("press_ctrl_c")
     console.until(r"leaves\.\] >$")
-
-    console.enter("Q" * 3000 + "END", "Reading the prompt")
-    console.ask("press_ctrl_c")
-    console.until(r"END.*Stopped.* >$")
-    first, reply, second, *_ = console.messages()
-    assert (first, second) == ("FIRST", "Q" * 3000 + "END")
+    first, reply = console.messages()
+    assert first == "FIRST"
     assert len(reply) >= 100
+
+    # A prompt short enough to type may be read between two looks at the screen.
+    saved_chat.save(console.folder / "long.json", [{"role": "user", "content": "Q" * 100_000}])
+    console.enter("/load long.json", r"Loaded 1 .* >$")
+    console.enter("/retry", "Reading the prompt")
+    console.ask("press_ctrl_c")
+    console.until(r"/retry.*Stopped.* >$")
+    assert console.messages() == ["Q" * 100_000]
     assert all(worker.is_running() for worker in console.workers)
     console.leave()
 
