@@ -53,7 +53,14 @@ def windlass(path: str, threads: int, deferred: int = 0) -> Logits:
 
 
 def llama_cpp(path: str, threads: int) -> Logits:
-    model = ll.Llama(path, n_ctx=2 * HALF, n_threads=threads, logits_all=True, verbose=False)
+    model = ll.Llama(
+        path,
+        n_ctx=2 * HALF,
+        n_threads=threads,
+        n_threads_batch=threads,
+        logits_all=True,
+        verbose=False,
+    )
 
     def logits(ids: list[int]) -> np.ndarray:
         model.reset()

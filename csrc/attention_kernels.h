@@ -73,7 +73,8 @@ struct AttentionKernels {
   void (*copy_kv)(const KvHead& from, int position, int count, const KvHead& to, int place);
   void (*hadamard)(float* x, int size);
   void (*attend)(AttentionTask&);
-  void (*attend_amx)(AttentionTask&);  // for sizes that are multiples of 32, in a set with AMX
+  void (*attend_halves)(
+      AttentionTask&);  // for sizes that are multiples of 32, in a set that rounds
 };
 
 }  // namespace windlass

@@ -121,6 +121,7 @@ void bind_machine(nb::module_& module) {
       .def_ro("avx2", &CpuFeatures::avx2)
       .def_ro("avx_vnni", &CpuFeatures::avx_vnni)
       .def_ro("avx512_vnni", &CpuFeatures::avx512_vnni)
+      .def_ro("avx512_bf16", &CpuFeatures::avx512_bf16)
       .def_ro("amx", &CpuFeatures::amx);
   module.def("cpu_features", cpu_features);
 

@@ -12,7 +12,7 @@ constexpr int kMaxStreamTokens = 4;  // past this, tiles may beat streaming rows
 constexpr int kMaxTileRows = 32;
 constexpr int kMaxBlockTokens = 384;         // in one Product
 constexpr int kMaxProductRows = 512;         // likewise
-constexpr int kAmxPackTokens = 16;           // packed together
+constexpr int kPackTokens = 16;              // packed together
 constexpr size_t kWorkspaceBytes = 3 << 19;  // of a thread's own, which a kernel may overwrite
 
 using Half = uint16_t;
@@ -29,7 +29,7 @@ struct Matrix {
   int rows;
   int columns;
   size_t row_bytes;
-  bool may_round = false;  // whether it and its inputs may be rounded to bfloat16
+  bool may_round = false;  // whether a set that rounds may use `multiply_packed`
   // If several rows are stored and multiplied together, `data` stays at the start of them all, and
   // `lead` counts those that come before this matrix's.
   int band_rows = 1;
@@ -53,8 +53,8 @@ struct Product {
   int first_row;
   int rows;
   int rows_ahead;  // that follow these and are wanted next, and so are worth prefetching
-  // Rows of floats, or what `quantise` wrote if the format is quantised. For AMX, the one pointer
-  // to what `pack` wrote.
+  // Rows of floats, or what `quantise` wrote if the format is quantised. For `multiply_packed`,
+  // the one pointer to what `pack` wrote.
   const void* const* inputs;
   int tokens;
   float* out;
@@ -62,10 +62,10 @@ struct Product {
   void* workspace;
 };
 
-// A layout of activations for AMX.
+// A layout of activations for `multiply_packed`.
 struct Packing {
   size_t (*bytes)(int tokens, int columns);
-  // Packs kAmxPackTokens of a block's tokens, or those that are left, from the one numbered
+  // Packs kPackTokens of a block's tokens, or those that are left, from the one numbered
   // `first`. `rows` starts at that one.
   void (*pack)(const float* const* rows, int first, int tokens, int columns, void* out);
 };
@@ -78,8 +78,8 @@ struct FormatKernels {
   bool quantised;  // integer levels, and not floats
   void (*multiply)(const Matrix&, const Product&);
   void (*dequantise)(const Matrix&, int row, float* out);
-  // Only for a set with AMX.
-  void (*multiply_amx)(const Matrix&, const Product&) = nullptr;
+  // For many tokens, in a set that rounds. It rounds the weights too, and may be missing.
+  void (*multiply_packed)(const Matrix&, const Product&) = nullptr;
   const Packing* packing = nullptr;
 };
 
@@ -97,9 +97,7 @@ struct KernelSet {
   const AttentionKernels* attention;
   const RecurrentKernels* recurrent;
   const TrellisKernels* trellis;
-  bool amx;
-
-  bool has_amx() const { return amx; }
+  bool rounds;  // many tokens' products and attention, for speed
 };
 
 namespace plain {
@@ -114,6 +112,9 @@ extern const KernelSet kKernels;
 }
 namespace avx512 {
 extern const KernelSet kKernels, kKernelsWithAmx;
+}
+namespace avx512_bf16 {
+extern const KernelSet kKernels;
 }
 
 }  // namespace windlass

@@ -159,3 +159,18 @@ def codebook(format: Format) -> np.ndarray:
     codes = np.searchsorted(source.grid_map, source.grid.reshape(source.grid_shape)).astype(np.int8)
     entries = codes[:, :4] | codes[:, 4:] << 4 if codes.shape[1] == 8 else codes
     return np.concatenate([values, -values, entries.ravel()]).view(np.int32)
+
+
+@cache
+def cpu_codebook(format: Format) -> np.ndarray:
+    """The codebook, and then its grid again as two planes of bytes, which start a cache line.
+
+    Plane i has byte i of each entry, with byte i + 2 in the bits that its codes leave free.
+    """
+    words = codebook(format)
+    entries = words[4:].view(np.uint8).reshape(-1, 4)
+    code_bits = 2 if entries.max(initial=0) >> 4 else 4
+    planes = (entries[:, :2] | entries[:, 2:] << code_bits).T.ravel().view(np.int32)
+    room = np.empty(words.size + planes.size + 16, np.int32)
+    start = -(room.ctypes.data + words.nbytes) % 64 // 4
+    return np.concatenate([words, planes], out=room[start : start + words.size + planes.size])

@@ -1,14 +1,8 @@
-// AMX's tile registers, and the micro-kernel on them that products and attention share.
+// AMX's tile registers, which each hold a Square, and SquareSums on them. Included by squares.h.
 // The plain instruction set has the registers in software, with its own number of lanes.
 #pragma once
 
-#include "csrc/isa/simd.h"
-
 namespace windlass::WINDLASS_ISA {
-
-// What a tile register holds. A lane of a factor is two bfloat16 or four int8.
-using Square = Words[kLanes];
-enum Factors { kBfloat16, kInt8 };
 
 #if defined(__AVX512F__)
 
@@ -121,14 +115,6 @@ class TileRegisters {
 };
 
 #endif
-
-// The top half of the result is the nearest bfloat16.
-INLINE Words rounded_top(Floats x) { return Words(x) + 0x8000; }
-
-// Twice kLanes floats as bfloat16, in order.
-INLINE Words narrow(Floats early, Floats late) {
-  return join_tops(rounded_top(early), rounded_top(late));
-}
 
 // Two squares of sums down, and one or two across. The left factor lies in rows; the right one is a
 // run of squares for each square across. Strides of factors count vectors.

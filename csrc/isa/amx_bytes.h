@@ -3,8 +3,8 @@
 // of bfloat16, and next to nothing to unpack.
 #pragma once
 
-#include "csrc/isa/amx_product.h"
 #include "csrc/isa/formats/small_blocks.h"
+#include "csrc/isa/slab_product.h"
 
 namespace windlass::WINDLASS_ISA {
 
@@ -19,27 +19,14 @@ struct ByteOperands {
   };
 
   static void pack(const float* const* x, int groups, Words* out) {
-    using Levels = int8_t __attribute__((vector_size(kLanes)));
     Words levels[kLanes][kSteps];
     float scales[kLanes];
     for (int token = 0; token < kLanes; ++token) {
-      Ints largest_bits{};
-      for (int i = 0; i < groups * kGroup; i += kLanes) {
-        largest_bits = max_magnitude(largest_bits, load<Words>(x[token] + i));
-      }
-      const float largest = reduce(Floats(largest_bits), [](Floats a, Floats b) INLINED {
-        return Floats(max_magnitude(Ints(a), Words(b)));
+      scales[token] = quantise_run(x[token], groups * kGroup, [&](int at, Ints rounded) INLINED {
+        const int group = at / kGroup, i = at % kGroup;
+        auto* to = reinterpret_cast<int8_t*>(&levels[token][group / kQuads * 2 + i / 16]);
+        store(to + group % kQuads * 16 + i % 16, low_bytes(rounded));
       });
-      const float inverse = largest > 1e-30f ? 127 / largest : 0;
-      scales[token] = largest / 127;
-      for (int group = 0; group < groups; ++group) {
-        int8_t* to =
-            reinterpret_cast<int8_t*>(&levels[token][group / kQuads * 2]) + group % kQuads * 16;
-        UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-          const Ints rounded = nearest(load<Floats>(x[token] + group * kGroup + i) * inverse);
-          store(to + i / 16 * sizeof(Words) + i % 16, __builtin_convertvector(rounded, Levels));
-        }
-      }
     }
     for (int step = 0; step < steps_for(groups); ++step) {
       transpose_square([&](int token) INLINED { return &levels[token][step]; },
@@ -117,7 +104,7 @@ struct ByteOperands {
 };
 
 inline void multiply_as_bytes(const Matrix& matrix, const Product& product) {
-  AmxProduct<ByteOperands>(matrix, product).run({});
+  SlabProduct<ByteOperands>(matrix, product).run({});
 }
 
 }  // namespace windlass::WINDLASS_ISA

@@ -2,14 +2,14 @@
 #include "csrc/isa/attend.h"
 
 #if defined(__AVX512F__) || !defined(__AVX2__)
-#include "csrc/isa/amx_attend.h"
+#include "csrc/isa/attend_halves.h"
 #else
-constexpr std::nullptr_t attend_amx{};
+constexpr std::nullptr_t attend_halves{};
 #endif
 
 namespace windlass::WINDLASS_ISA {
 
 extern const AttentionKernels kAttentionKernels{store_kv, load_latent, copy_kv,
-                                                hadamard, attend,      attend_amx};
+                                                hadamard, attend,      attend_halves};
 
 }  // namespace windlass::WINDLASS_ISA

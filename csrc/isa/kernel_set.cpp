@@ -8,10 +8,14 @@
 #include "csrc/isa/tiles.h"
 #include "csrc/streaming.h"
 
-#if defined(__AVX512F__) || !defined(__AVX2__)
+#if defined(__AVX512BF16__)
+#define ROUNDS_ON_VECTORS
+#include "csrc/isa/half_operands.h"
+#include "csrc/isa/rounded_tiles.h"
+#elif defined(__AVX512F__) || !defined(__AVX2__)
 #define WITH_AMX
 #include "csrc/isa/amx_bytes.h"
-#include "csrc/isa/amx_halves.h"
+#include "csrc/isa/half_operands.h"
 #endif
 
 namespace windlass::WINDLASS_ISA {
@@ -92,8 +96,17 @@ constexpr FormatKernels row(const char* name) {
     kernels.dequantise = dequantise_floats<Format>;
   }
 #if defined(WITH_AMX)
-  kernels.multiply_amx = multiply_as_halves<Format>;
+  kernels.multiply_packed = multiply_as_halves<Format>;
   kernels.packing = &kPacking<HalfActivations<Format::kQuantised>>;
+#elif defined(ROUNDS_ON_VECTORS)
+  if constexpr (!Format::kQuantised) {
+    kernels.multiply_packed = multiply_as_halves<Format>;
+    kernels.packing = &kPacking<HalfActivations<false>>;
+  } else if constexpr (Format::kBlockWeights == RoundedTile::kBlock) {
+    using WithinRange = std::conditional_t<std::is_same_v<Format, Q4_K>, Q4_KAs<true>, Format>;
+    kernels.multiply_packed = multiply_tiles<WithinRange, RoundedTile>;
+    kernels.packing = &kRoundedPacking;
+  }
 #endif
   return kernels;
 }
@@ -101,7 +114,7 @@ constexpr FormatKernels row(const char* name) {
 // Q4_128 with one scale for each aligned 512 weights of a row.
 constexpr FormatKernels with_shared_scales(FormatKernels kernels) {
 #if defined(WITH_AMX)
-  kernels.multiply_amx = multiply_as_bytes;
+  kernels.multiply_packed = multiply_as_bytes;
   kernels.packing = &kPacking<ByteOperands>;
 #endif
   return kernels;
@@ -119,7 +132,7 @@ constexpr FormatKernels kFormats[] = {
     row<F8_128>("F8_128"),   row<Q4_128>("Q4_128"), with_shared_scales(row<Q4_128>("Q4_512")),
 };
 
-constexpr KernelSet kernel_set(const char* name, bool amx) {
+constexpr KernelSet kernel_set(const char* name, bool rounds) {
   return {
       .name = name,
       .formats = kFormats,
@@ -134,7 +147,7 @@ constexpr KernelSet kernel_set(const char* name, bool amx) {
       .attention = &kAttentionKernels,
       .recurrent = &kRecurrentKernels,
       .trellis = &kTrellisKernels,
-      .amx = amx,
+      .rounds = rounds,
   };
 }
 
@@ -143,7 +156,11 @@ constexpr KernelSet kernel_set(const char* name, bool amx) {
 #define QUOTED(name) #name
 #define NAME_OF(isa) QUOTED(isa)
 
+#if defined(ROUNDS_ON_VECTORS)
+const KernelSet kKernels = kernel_set(NAME_OF(WINDLASS_ISA), true);
+#else
 const KernelSet kKernels = kernel_set(NAME_OF(WINDLASS_ISA), false);
+#endif
 
 #if defined(WITH_AMX)
 const KernelSet kKernelsWithAmx = kernel_set(kTuned ? "amx" : "plain_amx", true);

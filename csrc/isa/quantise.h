@@ -27,6 +27,21 @@ INLINE Ints max_magnitude(Ints largest, Words x) {
   return magnitude > largest ? magnitude : largest;
 }
 
+// Rounds whole vectors to one scale, which it returns. Calls put(index, levels) for each.
+template <class Put>
+INLINE float quantise_run(const float* x, int count, Put put) {
+  Ints largest_bits{};
+  for (int i = 0; i < count; i += kLanes) {
+    largest_bits = max_magnitude(largest_bits, load<Words>(x + i));
+  }
+  const float largest = reduce(Floats(largest_bits), [](Floats a, Floats b) INLINED {
+    return Floats(max_magnitude(Ints(a), Words(b)));
+  });
+  const float inverse = largest > 1e-30f ? 127 / largest : 0;
+  for (int i = 0; i < count; i += kLanes) put(i, nearest(load<Floats>(x + i) * inverse));
+  return largest / 127;
+}
+
 inline void quantise_chunk(const float* x, QuantisedChunk& out) {
   Words values[kGroup];
   Ints largest_bits{};

@@ -81,6 +81,10 @@ INLINE Floats splat(float value) {
 }
 INLINE Words splat_word(const void* from) { return Words(splat(load<float>(from))); }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE auto low_bytes(Ints x) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(x, Bytes);
+}
 INLINE Floats to_floats(Words x) { return to_floats(Ints(x)); }
 
 #if defined(X86)
@@ -218,11 +222,48 @@ INLINE Floats byte_above_base(Words x, int i) {
   if (i == 1) return Floats((x & 0xFF00) | Words(splat(kByteBase)));
   return Floats(merge_bytes(Words(splat(kByteBase)), 0b0010, x, i << 8));
 }
+// The even quads of the two in turns, or else the odd ones.
+INLINE Words interleave_quads(Words x, Words y, int odd) {
+  const Words indices =
+      lane_words([&](int lane) INLINED { return lane / 4 % 2 * 16 + (lane & 11) + 4 * odd; });
+  return Words(_mm512_permutex2var_epi32(__m512i(x), __m512i(indices), __m512i(y)));
+}
 // In each lane, the top half of `low` below that of `high`.
 INLINE Words pair_tops(Words low, Words high) { return merge_bytes(high, 0b0011, low, 0x0302); }
 #else
 INLINE Floats byte_above_base(Words x, int i) { return to_floats(x >> 8 * i & 255) + kByteBase; }
 INLINE Words pair_tops(Words low, Words high) { return low >> 16 | (high & 0xFFFF0000); }
+#endif
+
+#if defined(__AVX512VBMI__)
+// The bytes of a table of kEntries at 256 * high + low. A gather takes longer than these shuffles.
+template <int kEntries>
+INLINE Words look_up_bytes(const uint8_t* table, Words low, Words high) {
+  if constexpr (kEntries == 128) {
+    return Words(
+        _mm512_permutex2var_epi8(load<__m512i>(table), __m512i(low), load<__m512i>(table + 64)));
+  } else {
+    const __mmask64 late =
+        kEntries == 256 ? _mm512_movepi8_mask(__m512i(low))
+                        : _mm512_test_epi8_mask(__m512i(high), _mm512_set1_epi8(kEntries / 512));
+    return Words(_mm512_mask_blend_epi8(
+        late, __m512i(look_up_bytes<kEntries / 2>(table, low, high)),
+        __m512i(look_up_bytes<kEntries / 2>(table + kEntries / 2, low, high))));
+  }
+}
+
+// In each lane, byte i is the eight bits from the place that byte i of `places` names.
+INLINE Words bytes_at_bits(Words x, uint32_t places) {
+  const Words starts = lane_words([&](int lane) INLINED { return places + lane % 2 * 0x20202020; });
+  return Words(_mm512_multishift_epi64_epi8(__m512i(starts), __m512i(x)));
+}
+#endif
+
+#if defined(__AVX512BF16__)
+// In each lane, `sum` gains the products of two pairs of bfloat16.
+INLINE Floats add_half_pairs(Floats sum, Words a, Words b) {
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+}
 #endif
 
 // ByteDot<kLargest, kSteps> sums, in each lane, the products of `kSteps` words of four weights with

@@ -124,7 +124,9 @@ class SharedEnds {
   INLINE Floats sum(const Matrix& matrix, const uint8_t* row, int i, int count) {
     if (i % 2) return is_low() ? swap_quads(both_, kQuads / 2) : Floats{};
     typename Format::Result weights;
-    decode_two_ends<Format>(matrix, row, i + 1 < count ? matrix.row_bytes : 0, weights);
+    constexpr int kEndBytes = kChunk / 2 / Format::kBlockWeights * Format::kBlockBytes;
+    decode_two_halves<Format>(matrix, row + matrix.row_bytes - kEndBytes,
+                              i + 1 < count ? matrix.row_bytes : 0, weights);
     both_ = add_chunk<Format>(weights, x_, Floats{});
     return is_low() ? both_ : Floats{};
   }

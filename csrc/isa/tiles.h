@@ -67,8 +67,10 @@ struct IntegerTile {
   }
 
   template <int kCount>
-  [[gnu::noinline]] void multiply(const void* const* inputs, int first_column, int columns,
-                                  float* out, size_t stride, Prefetcher& shared) const {
+  [[gnu::noinline]] void multiply(const Product& product, int token, int first_column, int columns,
+                                  float* out, Prefetcher& shared) const {
+    const void* const* inputs = product.inputs + token;
+    const size_t stride = product.stride;
     Prefetcher prefetcher = shared;
     const uint8_t* x[kCount];
     Floats sums[kCount][kTileVectors];
@@ -144,13 +146,14 @@ struct FloatTile {
   }
 
   template <int kCount>
-  [[gnu::noinline]] void multiply(const void* const* inputs, int first_column, int columns,
-                                  float* out, size_t stride, Prefetcher& prefetcher) const {
+  [[gnu::noinline]] void multiply(const Product& product, int token, int first_column, int columns,
+                                  float* out, Prefetcher& prefetcher) const {
+    const void* const* inputs = product.inputs + token;
     prefetcher.advance(16);
     multiply_panel<kCount, kTileVectors>(
         [&](int t) INLINED { return static_cast<const float*>(inputs[t]) + first_column; },
         [&](int k, int v) INLINED { return Floats(values[k][v]); }, columns, first_column > 0, out,
-        stride);
+        product.stride);
   }
 };
 
@@ -168,11 +171,13 @@ void multiply_tiles(const Matrix& matrix, const Product& product) {
     for (int column = 0; column < matrix.columns; column += Tile::kColumns) {
       const int columns = min(Tile::kColumns, matrix.columns - column);
       tile.template unpack<Format>(matrix, rows, column, columns, prefetcher);
-      for (int token = 0; token < product.tokens; token += Tile::kTokens) {
+      for (int token = 0, count; token < product.tokens; token += count) {
+        // A last call with few tokens would have too few sums in flight.
+        const int left = product.tokens - token;
+        count = left <= Tile::kTokens ? left : min(Tile::kTokens, (left + 1) / 2);
         float* out = product.out + token * product.stride + first;
-        with_constant<Tile::kTokens>(product.tokens - token, [&]<int kCount>() INLINED {
-          tile.template multiply<kCount>(product.inputs + token, column, columns, out,
-                                         product.stride, prefetcher);
+        with_constant<Tile::kTokens>(count, [&]<int kCount>() INLINED {
+          tile.template multiply<kCount>(product, token, column, columns, out, prefetcher);
         });
       }
     }

@@ -230,16 +230,16 @@ std::vector<Span> pieces_to_store(const KvCache& kv, const Batch& batch,
 }
 
 int rows_per_attention_task(const Processor& cpu, int rows) {
-  // AMX converts each page first, which takes many rows to repay.
-  if (cpu.kernels.has_amx()) return kMaxQueryRows;
+  // Each page becomes bfloat16 first, which takes many rows to repay.
+  if (cpu.kernels.rounds) return kMaxQueryRows;
   return std::min(48, round_up(divide_up(rows, divide_up(rows, 48)), 12));
 }
 
 void run_attention_task(const Processor& cpu, AttentionTask& task, int thread) {
   task.workspace = cpu.workspace(thread);
-  const bool amx = cpu.kernels.has_amx() && task.rows >= 32 && task.kv.key_size % 32 == 0 &&
-                   task.kv.value_size % 32 == 0;
-  (amx ? cpu.kernels.attention->attend_amx : cpu.kernels.attention->attend)(task);
+  const bool halves = cpu.kernels.rounds && task.rows >= 32 && task.kv.key_size % 32 == 0 &&
+                      task.kv.value_size % 32 == 0;
+  (halves ? cpu.kernels.attention->attend_halves : cpu.kernels.attention->attend)(task);
 }
 
 void attend_spans(Processor& cpu, Input queries, float scale, const KvCache& kv, const Batch& batch,

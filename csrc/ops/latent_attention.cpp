@@ -70,8 +70,7 @@ class Expansion {
                               sizeof(float) * weights_.count * weights_.width, weights_.count,
                               weights_.width, nullptr, 0);
     const Packing* packing = matrix_.format->packing;
-    packed_ =
-        take(1, kernels_.has_amx() ? packing->bytes(kProductTokens, heads_.latent) / 4 : 0).data;
+    packed_ = take(1, kernels_.rounds ? packing->bytes(kProductTokens, heads_.latent) / 4 : 0).data;
     log2_weights_ = take(1, span.count).data;
     expanded_ = {reinterpret_cast<Half*>(take(kPages, page_halves / 2).data),
                  size_t(page_halves),
@@ -123,7 +122,7 @@ class Expansion {
       kernels_.attention->load_latent(cached, first_position + i, latents_[i]);
     }
     const Output products = multiply_alone(step_.cpu, matrix_, latents_.rows(0, count),
-                                           kernels_.has_amx() ? packed_ : nullptr, thread_);
+                                           kernels_.rounds ? packed_ : nullptr, thread_);
     for (int i = 0; i < count; ++i) {
       float key[kMaxHeadSize];
       std::copy_n(products[i], heads_.plain, key);

@@ -22,6 +22,7 @@ std::vector<const KernelSet*> usable_kernel_sets() {
   const platform::CpuFeatures cpu = platform::cpu_features();
   std::vector<const KernelSet*> sets;
   if (platform::request_amx()) sets.push_back(&avx512::kKernelsWithAmx);
+  if (cpu.avx512_bf16) sets.push_back(&avx512_bf16::kKernels);
   if (cpu.avx2 && cpu.avx512_vnni) sets.push_back(&avx512::kKernels);
   if (cpu.avx2 && cpu.avx_vnni) sets.push_back(&avx_vnni::kKernels);
   if (cpu.avx2) sets.push_back(&avx2::kKernels);

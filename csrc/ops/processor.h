@@ -53,8 +53,8 @@ struct Processor {
   void* workspace(int thread) const { return own_memory(thread) + 2 * kBlockBytes; }
 
   // Fewer tokens are as quick without, and then round as they do on a GPU.
-  bool uses_amx(const Matrix& matrix, int tokens) const {
-    return kernels.has_amx() && matrix.may_round && tokens > 8;
+  bool packs(const Matrix& matrix, int tokens) const {
+    return kernels.rounds && matrix.may_round && matrix.format->packing && tokens > 8;
   }
 
   // Touches the fresh memory of matrices, so that each team's rows come to lie on its NUMA node.

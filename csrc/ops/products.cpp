@@ -17,9 +17,9 @@ int rows_per_piece(const Processor& cpu, const Matrix& matrix, const TokenBlock&
     constexpr size_t kMostBytes = 64 << 10;
     return share(4, 16, std::min<size_t>(kMostBytes / matrix.row_bytes, kMaxProductRows));
   }
-  // Each piece reads all of its block's activations, which AMX does too quickly for few rows.
+  // Each piece reads all of its block's activations, and AMX too quickly for few rows.
   const int room = std::min(Processor::kBlockFloats / tokens, kMaxProductRows);
-  const bool few = cpu.uses_amx(matrix, tokens) && tokens * matrix.columns > 1 << 18;
+  const bool few = cpu.packs(matrix, tokens) && tokens * matrix.columns > 1 << 18;
   return share(few ? 4 : 16, kMaxTileRows, room);
 }
 
@@ -29,11 +29,11 @@ void add_token_blocks(const Processor& cpu, const Matrix& matrix, TokenBlock tok
                       Table<TokenBlock>& out) {
   // The other micro-kernels keep a block's whole rows in the level-2 cache, and their token counts
   // divide 12.
-  const bool amx = cpu.uses_amx(matrix, tokens.count);
-  const int most = amx ? kMaxBlockTokens : std::clamp(256 * 1024 / matrix.columns, 96, 256);
+  const bool packs = cpu.packs(matrix, tokens.count);
+  const int most = packs ? kMaxBlockTokens : std::clamp(256 * 1024 / matrix.columns, 96, 256);
   for (int left = divide_up(tokens.count, most); tokens.count > 0; --left) {
     const int count =
-        std::min(tokens.count, round_up(divide_up(tokens.count, left), amx ? 32 : 12));
+        std::min(tokens.count, round_up(divide_up(tokens.count, left), packs ? 32 : 12));
     out.push_back({tokens.first, count, tokens.gather, tokens.of_large_step});
     tokens.first += count;
     tokens.count -= count;
@@ -63,7 +63,7 @@ Activations::Activations(Processor& cpu, Scratch& scratch, Input x,
     for (const Matrix& reader : readers) {
       const Packing* packing = packing_for(reader, block);
       if ((!packing && !reader.format->quantised) || find_form(block, packing)) continue;
-      const int step = packing ? kAmxPackTokens : divide_up(2048, x.width);
+      const int step = packing ? kPackTokens : divide_up(2048, x.width);
       for (int first = 0; first < tokens; first += step) {
         tasks_.push_back(
             {block, static_cast<int>(forms_.size()), first, std::min(step, tokens - first)});
@@ -76,7 +76,7 @@ Activations::Activations(Processor& cpu, Scratch& scratch, Input x,
 }
 
 const Packing* Activations::packing_for(const Matrix& reader, int block) const {
-  return cpu_.uses_amx(reader, blocks[block].count) ? reader.format->packing : nullptr;
+  return cpu_.packs(reader, blocks[block].count) ? reader.format->packing : nullptr;
 }
 
 const Activations::Form* Activations::find_form(int block, const Packing* packing) const {
@@ -100,7 +100,7 @@ void Activations::operator()(Claim claim) const {
     }
     return;
   }
-  const float* rows[kAmxPackTokens];
+  const float* rows[kPackTokens];
   for (int i = 0; i < count; ++i) rows[i] = row(block, first + i);
   packing->pack(rows, first, block.count, x_.width, out);
 }
@@ -119,7 +119,7 @@ void Activations::multiply_into(const Matrix& matrix, const Piece& piece, Output
   const int step =
       block.streams() && input_bytes > kCachedInputBytes ? kMaxStreamTokens : block.count;
   for (int first = 0; first < block.count; first += step) {
-    (packing ? matrix.format->multiply_amx : matrix.format->multiply)(
+    (packing ? matrix.format->multiply_packed : matrix.format->multiply)(
         matrix, {piece.first_row, piece.rows, piece.rows_ahead, inputs + first,
                  std::min(step, block.count - first), out[first], size_t(out.stride),
                  cpu_.workspace(piece.thread)});
@@ -190,12 +190,12 @@ Output multiply_alone(const Processor& cpu, const Matrix& matrix, Input x, void*
   const void* inputs[kMaxBlockTokens];
   for (int i = 0; i < x.count; ++i) inputs[i] = rows[i] = x[i];
   if (packed) {
-    for (int first = 0; first < x.count; first += kAmxPackTokens) {
+    for (int first = 0; first < x.count; first += kPackTokens) {
       matrix.format->packing->pack(rows + first, first, x.count, matrix.columns, packed);
     }
     inputs[0] = packed;
   }
-  (packed ? matrix.format->multiply_amx : matrix.format->multiply)(
+  (packed ? matrix.format->multiply_packed : matrix.format->multiply)(
       matrix,
       {0, matrix.rows, 0, inputs, x.count, out.data, size_t(stride), cpu.workspace(thread)});
   return out;

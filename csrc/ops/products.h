@@ -55,7 +55,7 @@ class Activations {
   const std::span<const TokenBlock> blocks;
 
  private:
-  // A block's activations as int8 levels, or else packed for AMX.
+  // A block's activations as int8 levels, or else packed.
   struct Form {
     const Packing* packing;
     size_t offset;
@@ -120,7 +120,7 @@ struct EachPiece {
 };
 
 // One thread's product with a matrix of floats, into its first block of results. With `packed`,
-// which has room for `x`, it runs on AMX.
+// which has room for `x`, it runs the kernel that rounds.
 Output multiply_alone(const Processor&, const Matrix&, Input x, void* packed, int thread);
 
 // Writes the piece's columns of the gated values, to a row of `out` for each token.

@@ -72,9 +72,9 @@ struct SelectionStep {
                                sizeof(Half) * count * size, count, size, nullptr, 0);
     matrix.may_round = true;
     const Input rows{queries[tokens.first], tokens.count * heads, size};
-    const bool amx = cpu.uses_amx(matrix, queries.count);
+    const bool packs = cpu.packs(matrix, queries.count);
     const Output products =
-        multiply_alone(cpu, matrix, rows, amx ? stretch + kStretch * size : nullptr, thread);
+        multiply_alone(cpu, matrix, rows, packs ? stretch + kStretch * size : nullptr, thread);
     for (int i = 0; i < tokens.count; ++i) {
       float scores[kStretch] = {};
       for (int head = 0; head < heads; ++head) {

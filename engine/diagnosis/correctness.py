@@ -10,6 +10,7 @@ import numpy as np
 from engine.diagnosis.report import Finding, failure
 from engine.diagnosis.trial import EXPERTS, Trial
 from engine.formats import FORMATS, TRELLIS_FORMATS
+from engine.kernels.cpu import CpuOps
 from engine.kernels.ops import PAGE_TOKENS, SMALL_STEP, Ops
 from engine.placement.obstacles import Obstacle
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 # Rounding stays several times below this, and a wrong bit in a decoder far above.
 TOLERANCE = 0.02
+# Where blocks of 256 are rounded to bytes, an MLP of random ones errs by up to 4%.
+BYTES_TOLERANCE = 0.06
 # One token, a few, and many each have kernels of their own.
 TOKEN_COUNTS = (1, 3, 3 * SMALL_STEP)
 HAND_OFF_LAYERS = 3
@@ -30,7 +33,7 @@ KERNELS = (*CHECKED_FORMATS, "attention", "latent attention")
 def check_kernels(
     ops: Ops, folder: Path, on_progress: Callable[[str], None], names: Iterable[str] = KERNELS
 ) -> Finding:
-    errors = {}
+    errors, wrong = {}, []
     for name in names:
         on_progress(name)
         trial = Trial(ops, folder)
@@ -44,7 +47,9 @@ def check_kernels(
                 trial.add_mlp(experts, tokens)
                 trial.add_mixture(experts, tokens)
         errors[name] = trial.error(partial(ops.run, trial.step))
-    if wrong := [f"{name} (error {error:.2g})" for name, error in errors.items() if _bad(error)]:
+        if _bad(errors[name], _tolerance(ops, name)):
+            wrong.append(f"{name} (error {errors[name]:.2g})")
+    if wrong:
         return failure("", f"Wrong results for {', '.join(wrong)}.")
     formats = len(errors.keys() & CHECKED_FORMATS.keys())
     summary = f"{formats} formats and attention match, within {max(errors.values()):.2%}"
@@ -70,5 +75,10 @@ def check_hand_off(
     return finding.flagged(slow if ops.time_outs else None, "warning")
 
 
-def _bad(error: float) -> bool:
-    return not error <= TOLERANCE  # true for NaN
+def _tolerance(ops: Ops, name: str) -> float:
+    in_bytes = isinstance(ops, CpuOps) and name in FORMATS and ops.rounds_to_bytes(FORMATS[name])
+    return BYTES_TOLERANCE if in_bytes else TOLERANCE
+
+
+def _bad(error: float, tolerance: float = TOLERANCE) -> bool:
+    return not error <= tolerance  # true for NaN

@@ -15,7 +15,13 @@ from engine.placement.obstacles import Obstacle, raise_commit_limit
 from engine.placement.sizes import GIB, show_size
 from engine.placement.threads import plan_threads
 
-FEATURES = {"avx2": "AVX2", "avx_vnni": "AVX-VNNI", "avx512_vnni": "AVX-512 VNNI", "amx": "AMX"}
+FEATURES = {
+    "avx2": "AVX2",
+    "avx_vnni": "AVX-VNNI",
+    "avx512_vnni": "AVX-512 VNNI",
+    "avx512_bf16": "AVX-512 BF16",
+    "amx": "AMX",
+}
 # Below this, even the default model may not fit.
 LITTLE = 4 * GIB
 

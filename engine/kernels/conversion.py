@@ -9,7 +9,7 @@ from typing import assert_never
 import numpy as np
 
 from engine.errors import EngineError
-from engine.formats import FORMATS, TRELLIS_BLOCK, TrellisFormat, codebook
+from engine.formats import FORMATS, TRELLIS_BLOCK, TrellisFormat, cpu_codebook
 from engine.kernels import trellis
 from engine.native import native
 from engine.weights import (
@@ -184,7 +184,7 @@ def _recode(source: StoredTensor, format: str, out: np.ndarray) -> None:
         kind = _F32
     else:
         data, kind = read_bytes(source), source.format
-    _check(source, native.recode(kind.name, codebook(kind), data, columns, format, out))
+    _check(source, native.recode(kind.name, cpu_codebook(kind), data, columns, format, out))
 
 
 def _block_scales(

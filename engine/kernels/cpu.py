@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from engine.errors import EngineError
-from engine.formats import FORMATS, Format, codebook
+from engine.formats import FORMATS, Format, cpu_codebook
 from engine.kernels.cpu_residuals import CpuResiduals
 from engine.kernels.exchange import Exchange
 from engine.kernels.mapped_files import MappedFiles
@@ -38,7 +38,7 @@ from engine.kernels.residual_ops import ResidualOps
 from engine.native import native
 from engine.weights import StoredTensor
 
-INSTRUCTION_SETS = ("amx", "avx512", "avx_vnni", "avx2", "plain")
+INSTRUCTION_SETS = ("amx", "avx512_bf16", "avx512", "avx_vnni", "avx2", "plain")
 _LARGE_PAGE = 2 << 20
 _ARENA_PIECE = 64 << 20
 
@@ -110,6 +110,10 @@ class CpuOps:
             self.processor, lambda: self._program, self.buffer
         )
 
+    def rounds_to_bytes(self, format: Format) -> bool:
+        """Whether products of many tokens do so with its weights."""
+        return self.instruction_set == "avx512_bf16" and format.block_weights == 256
+
     # Loading
 
     def vector(self, *stored: StoredTensor) -> np.ndarray:
@@ -176,7 +180,7 @@ class CpuOps:
         """A matrix on those very bytes, which it keeps alive. `lead` is as in StoredTensor."""
         rows, columns = math.prod(shape[:-1]), shape[-1]
         name = "Q4_512" if format.shares_scales else format.name
-        return native.Matrix(self.processor, name, data, rows, columns, codebook(format), lead)
+        return native.Matrix(self.processor, name, data, rows, columns, cpu_codebook(format), lead)
 
     def bank_from(
         self, weights: ExpertWeights, ids: Sequence[int], *gate_up_down: Sequence[native.Matrix]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine.formats import FORMATS, codebook, decode_own
+from engine.formats import FORMATS, cpu_codebook, decode_own
 from engine.kernels.conversion import shrunk
 from engine.native import native
 from engine.weights import StoredTensor
@@ -42,7 +42,7 @@ class RowTable:
             self._levels.take(data, out=out, mode="clip")
             return
         matrix = native.Matrix(
-            self._processor, format.name, data.ravel(), *out.shape, codebook(format)
+            self._processor, format.name, data.ravel(), *out.shape, cpu_codebook(format)
         )
         self._processor.dequantise_rows(
             matrix, np.arange(len(out), dtype=np.int32), self._scale, out

@@ -64,15 +64,25 @@ class Bench:
     def on_amx(self):
         return not self.on_gpu and self.ops.instruction_set.endswith("amx")
 
+    @property
+    def in_bfloat16(self):
+        """Whether attention over many rows is."""
+        return self.on_amx or (not self.on_gpu and self.ops.instruction_set == "avx512_bf16")
+
+    def in_bytes(self, format, tokens):
+        return not self.on_gpu and tokens > SMALL_STEP and self.ops.rounds_to_bytes(FORMATS[format])
+
     def rounds(self, format, tokens):
         narrow_floats = (self.on_gpu or self.on_amx) and tokens > SMALL_STEP
-        return FORMATS[format].quantised and not narrow_floats
+        return FORMATS[format].quantised and not (narrow_floats or self.in_bytes(format, tokens))
 
     def tolerance(self, format, tokens):
         if self.on_gpu and tokens > SMALL_STEP:
             return 3e-3  # float16 operands
         if self.on_amx and tokens > SMALL_STEP and FORMATS[format].quantised:
             return 8e-3  # bfloat16 operands, or int8 for an expert with few tokens
+        if self.in_bytes(format, tokens):
+            return 2e-2  # test_rounding.py takes this error apart
         # An activation halfway between two levels may go either way.
         return 2e-3 if FORMATS[format].quantised else 1e-5
 

@@ -99,7 +99,7 @@ def test_ragged_steps_match_whole_sequences(
     heads = Heads(queries, kv, size, 2 * size**-0.5, interleaved, *norms, EPS)
 
     error = grouped_error(bench, heads, Sequences(bench, steps, rotated))
-    assert error < (2e-2 if bench.on_amx else 5e-3)
+    assert error < (2e-2 if bench.in_bfloat16 else 5e-3)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_sinks_and_windows(bench, window, steps):
     heads = Heads(2, 1, 32, 0.3, False, window=window, sinks=2 + bench.normal(2))
 
     error = grouped_error(bench, heads, Sequences(bench, steps, 32, window))
-    assert error < (2e-2 if bench.on_amx else 5e-3)
+    assert error < (2e-2 if bench.in_bfloat16 else 5e-3)
 
 
 def test_a_long_window_is_split_and_skips_stretches(bench):
@@ -128,7 +128,7 @@ def test_normed_values_that_may_be_the_keys(bench, size, keys_are_values):
     )
 
     error = grouped_error(bench, heads, Sequences(bench, [(17, 1), (1, 1)], size, unused=16))
-    assert error < (2e-2 if bench.on_amx else 5e-3)
+    assert error < (2e-2 if bench.in_bfloat16 else 5e-3)
 
 
 def latent_error(bench, sizes, before, formats, interleaved, steps, cache=UNQUANTISED):
@@ -175,7 +175,7 @@ def test_latent_attention(bench, sizes, before, formats, interleaved, steps):
     error = latent_error(bench, sizes, before, formats, interleaved, steps)
 
     # What is rounded to int8 depends on whether the back end absorbs or expands.
-    assert error < (3e-2 if FORMATS[formats[0]].quantised or bench.on_amx else 5e-3)
+    assert error < (3e-2 if FORMATS[formats[0]].quantised or bench.in_bfloat16 else 5e-3)
 
 
 def test_long_latent_spans_expand_in_several_stretches(bench):

@@ -75,7 +75,7 @@ def test_windows_and_pooled_keys(bench, window, group, kept, steps):
 
         wanted = np.stack(expected)[where] @ readout_weights.T
         error = reference.relative_error(bench.product(out, tokens, readout), wanted)
-        assert error < (3e-2 if bench.on_amx else 5e-3)
+        assert error < (3e-2 if bench.in_bfloat16 else 5e-3)
 
 
 @pytest.mark.parametrize(("format", "tokens"), [("Q8_0", 1), ("F32", 3), ("Q8_0", 10)])

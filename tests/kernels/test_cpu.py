@@ -19,6 +19,7 @@ from engine.weights import StoredTensor
 
 
 def linear(ops, x, matrix, rows):
+    matrix.forbid_rounding()  # test_rounding.py has the kernels that do
     out = np.full((len(x), rows), np.nan, np.float32)
     ops.run(lambda: ops.linear(x, [matrix], out))
     return out

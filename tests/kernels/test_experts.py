@@ -53,7 +53,7 @@ class Mixture:
         self.weights = np.float32(weights + 0.3)
         self.routing = Routing(bench.put(self.chosen), bench.put(self.weights))
         self.rounds = bench.rounds(formats[0], tokens)
-        self.tolerance = 2 * bench.tolerance(formats[0], tokens)
+        self.tolerance = 2 * max(bench.tolerance(format, tokens) for format in formats)
         if not self.rounds and formats[0] != "BF16":
             self.tolerance = 0.02  # the CPU's experts round, and the GPU's do not
 

@@ -102,7 +102,7 @@ def test_each_token_keeps_its_best_keys(bench, case):
         scores.append((products.clip(0) * (rows[:, -count:, None] if heads.weighted else 1)).sum(1))
     heads = replace(placed(bench, heads), keys=placed(bench, pooling))
     pages, states = ops.kv_pages(sequences.pages, pooling), slots_for(bench, pooling, inputs)
-    tolerance, checked = np.std(scores) * (3e-2 if bench.on_amx else 4e-3), 0
+    tolerance, checked = np.std(scores) * (3e-2 if bench.in_bfloat16 else 4e-3), 0
 
     for batch, where in with_passes(bench, sequences):
         batch = replace(batch, selected=ops.allocate((len(where[0]), kept), "int32"))

@@ -31,7 +31,7 @@ def test_an_anchor_takes_what_keys_have_in_common_and_never_harms():
 
 def tolerance(bench, bits, size):
     """A value halfway between two levels may go either way."""
-    return (3e-2 if bench.on_amx else 5e-3) + 6 / 2**bits / size**0.5
+    return (3e-2 if bench.in_bfloat16 else 5e-3) + 6 / 2**bits / size**0.5
 
 
 def check_grouped(bench, heads, steps):

@@ -65,7 +65,7 @@ def test_grouped_heads(bench, kept, group, cache=UNQUANTISED):
 
     inputs = [qkv.reshape(2, -1, 320)]
     error = sequences.worst_error(bench.ops.attention, inputs, heads, np.stack(expected))
-    assert error < (2e-2 if bench.on_amx else 5e-3)
+    assert error < (2e-2 if bench.in_bfloat16 else 5e-3)
 
 
 @each_selection
@@ -92,7 +92,7 @@ def test_latent_heads(bench, kept, group, cache=UNQUANTISED):
 
     inputs, shape = [queries.reshape(2, -1, count * 48), latents], (2, -1, count * 32)
     error = sequences.worst_error(ops.latent_attention, inputs, heads, np.reshape(expected, shape))
-    assert error < (3e-2 if bench.on_amx else 5e-3)
+    assert error < (3e-2 if bench.in_bfloat16 else 5e-3)
 
 
 def test_quantised_rows_are_selected_too(bench):

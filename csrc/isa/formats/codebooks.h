@@ -1,5 +1,5 @@
-// Formats that look their weights up in a codebook, which engine/formats.py describes: the values
-// of sixteen codes, then perhaps a grid of codes.
+// Formats that look their weights up in a codebook, which `cpu_codebook` in engine/formats.py
+// describes: the values of sixteen codes, then perhaps a grid of codes, in words and in planes.
 #pragma once
 
 #include "csrc/isa/formats/decoding.h"
@@ -10,7 +10,7 @@ constexpr int kValueWords = 4;
 
 template <int kWeights, int kBytes, int kLargest, int kParts, int kGridEntries>
 struct Coded : Quantised<kWeights, kBytes, kLargest, kParts> {
-  static constexpr int kCodebookEntries = kValueWords + kGridEntries;
+  static constexpr int kCodebookEntries = kValueWords + kGridEntries * 3 / 2;
 };
 
 // Each code's value plus kZero, in every quad.
@@ -26,50 +26,88 @@ INLINE void look_up_values(Blocks blocks, Words* codes) {
   UNROLL for (int i = 0; i < kGroupWords; ++i) codes[i] = pick_bytes(values, codes[i]);
 }
 
-INLINE Words byte_of(Words x, int i) {
-  if (i == 0 || i == 3) return x >> 8 * i & 255;
-  return pick_bytes(x, by_group(4, 4) + (0x80808000 + i));
-}
+// Four indices for each group, in 16 bits each: the first and third, and the second and fourth.
+struct Indices {
+  Words even, odd;
+};
 
-// These two read a block of 256: byte or half `i` of a field at `at`, which has `size` bytes for
-// each group.
-struct OneGroup {
-  const uint8_t* block;
-  int group;
+// Each of these two says where a block of 256 keeps its indices into a grid: one(), for a group's
+// i-th, and all() for the four from `first` on of each group.
 
-  INLINE uint32_t byte(int at, int size, int i) const { return block[at + size * group + i]; }
-  INLINE uint32_t half(int at, int size, int i) const {
-    return load<Half>(block + at + size * group + 2 * i);
+// A group has kCount low bytes from kAt on, and kBits more for each, kStep apart from kTopsAt on.
+template <int kAt, int kCount, int kTopsAt = 0, int kBits = 0, int kStep = kBits>
+struct SplitIndices {
+  static constexpr int kEntries = 256 << kBits, kTopBytes = (kCount * kStep + 7) / 8;
+
+  INLINE static uint32_t one(const uint8_t* block, int group, int i) {
+    const uint8_t* at = block + kTopsAt + kTopBytes * group;
+    const uint32_t tops = kTopBytes == 2 ? load<Half>(at) : *at;
+    return block[kAt + kCount * group + i] | (tops << 8 >> kStep * i & (kEntries - 256));
+  }
+
+  INLINE static Indices all(Blocks blocks, int first) {
+    Words bytes[2];
+    if constexpr (kCount == 4) {
+      bytes[0] = blocks.each_group<4>(kAt);
+    } else {
+      blocks.each_group(kAt, bytes[0], bytes[1]);
+    }
+    Indices indices{bytes[first / 4] & 0x00FF00FF, bytes[first / 4] >> 8 & 0x00FF00FF};
+    if constexpr (kBits > 0) {
+      constexpr uint32_t kMask = (kEntries - 256) * 0x10001;
+      const Words tops = blocks.each_group<kTopBytes>(kTopsAt) >> kStep * first;
+      const Words both = (tops & ((1 << 2 * kStep) - 1)) | tops << (16 - 2 * kStep);
+      indices.even |= both << 8 & kMask;
+      indices.odd |= both << (8 - kStep) & kMask;
+    }
+    return indices;
   }
 };
 
-struct AllGroups {
-  Blocks blocks;
+// The low nine bits of each 16.
+template <int kAt>
+struct NineBitIndices {
+  static constexpr int kEntries = 512;
 
-  INLINE Words byte(int at, int size, int i) const {
-    return size == 1 ? word(at, 1, 0) : byte_of(word(at, size, i / 4), i % 4);
+  INLINE static uint32_t one(const uint8_t* block, int group, int i) {
+    return load<Half>(block + kAt + 8 * group + 2 * i) & 511;
   }
-  INLINE Words half(int at, int size, int i) const {
-    return size == 2 ? word(at, 2, 0) : word(at, size, i / 2) >> i % 2 * 16 & 0xFFFF;
-  }
-  INLINE Words word(int at, int size, int i) const {
-    if (size == 1) return blocks.each_group<1>(at);
-    if (size == 2) return blocks.each_group<2>(at);
-    if (size == 4) return blocks.each_group<4>(at);
-    Words both[2];
-    blocks.each_group(at, both[0], both[1]);
-    return both[i];
+
+  INLINE static Indices all(Blocks blocks, int) {
+    Words early, late;
+    blocks.each_group(kAt, early, late);
+    return {pair_tops(early << 16, late << 16) & 0x01FF01FF, pair_tops(early, late) & 0x01FF01FF};
   }
 };
 
-// Each group's entry at index(group). It is given either reader.
-template <class Index>
-INLINE Words grid_entry(Blocks blocks, Index index) {
+// Four of the grid's entries for each group. Their codes have kCodeBits.
+template <class Where, int kCodeBits = 2>
+INLINE void look_up(Blocks blocks, Words* entries, int first = 0) {
   const int32_t* grid = blocks.codebook + kValueWords;
-#if defined(GATHERS)
-  return gather(grid, index(AllGroups{blocks}));
+#if defined(__AVX512VBMI__)
+  constexpr int kEntries = Where::kEntries;
+  const Indices indices = Where::all(blocks, first);
+  const Words low = merge_bytes(indices.even, 0b1010, indices.odd, 0x02000000);
+  const Words high = merge_bytes(indices.odd, 0b0101, indices.even, 0x00030001);
+  const auto* tables = reinterpret_cast<const uint8_t*>(grid + kEntries);
+  const Words planes[] = {look_up_bytes<kEntries>(tables, low, high),
+                          look_up_bytes<kEntries>(tables + kEntries, low, high)};
+  const Words pairs[] = {merge_bytes(planes[0], 0b1010, planes[1], 0x02000000),
+                         merge_bytes(planes[1], 0b0101, planes[0], 0x00030001)};
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const uint32_t places = 0x08000800 + kCodeBits * 0x01010000 + i / 2 * 0x10101010;
+    entries[i] = bytes_at_bits(pairs[i % 2], places) & (kCodeBits == 2 ? 0x33333333 : kNibbles);
+  }
+#elif defined(GATHERS)
+  const Indices indices = Where::all(blocks, first);
+  UNROLL for (int i = 0; i < 4; ++i) {
+    entries[i] = gather(grid, (i % 2 ? indices.odd : indices.even) >> i / 2 * 16 & 0xFFFF);
+  }
 #else
-  return load_lanes([&](int lane) INLINED { return grid + index(OneGroup{blocks[0], lane}); });
+  UNROLL for (int i = 0; i < 4; ++i) {
+    entries[i] =
+        load_lanes([&](int lane) INLINED { return grid + Where::one(blocks[0], lane, first + i); });
+  }
 #endif
 }
 
@@ -86,12 +124,9 @@ struct IQ1_S : Coded<256, 50, 2, 1, 2048> {
   INLINE static void decode(Blocks blocks, Result& out) {
     // A group's 16 bits: the tops of its four indices, a 3-bit scale, and the sign of its shift.
     const Words bits = blocks.each_group<2>(34);
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const auto index = [&](auto group) INLINED {
-        return group.byte(2, 4, i) | (group.half(34, 2, 0) << 8 >> 3 * i & 0x700);
-      };
-      put_entry(grid_entry(blocks, index), i, out.levels);
-    }
+    Words entries[4];
+    look_up<SplitIndices<2, 4, 34, 3>>(blocks, entries);
+    UNROLL for (int i = 0; i < 4; ++i) put_entry(entries[i], i, out.levels);
     out.scale[0] = blocks.half_of_256(0) * odd(bits >> 12 & 7);
     out.offset[0] = out.scale[0] * fma(to_floats(bits >> 15), splat(-0.25f), splat(-0.875f));
   }
@@ -101,11 +136,10 @@ struct IQ1_S : Coded<256, 50, 2, 1, 2048> {
 struct IQ1_M : Coded<256, 56, 18, 2, 2048> {
   INLINE static void decode(Blocks blocks, Result& out) {
     const Words bits = blocks.each_group<2>(32);
+    Words entries[4];
+    look_up<SplitIndices<0, 4, 32, 3, 4>>(blocks, entries);
     UNROLL for (int i = 0; i < 4; ++i) {
-      const auto index = [&](auto group) INLINED {
-        return group.byte(0, 4, i) | (group.half(32, 2, 0) << 8 >> 4 * i & 0x700);
-      };
-      put_entry(grid_entry(blocks, index), i, out.levels);
+      put_entry(entries[i], i, out.levels);
       const Words shift = Words(Ints(~bits << (28 - 4 * i)) >> 31) & 0x02020202;
       UNROLL for (int j = 2 * i; j < 2 * i + 2; ++j) out.levels[j] = out.levels[j] << 3 | shift;
     }
@@ -166,11 +200,10 @@ struct SignedGrid : Coded<256, kBytes, 2 * kZero, kParts, kGridEntries> {
 struct IQ2_XXS : SignedGrid<66, 43, 1, 256, 2> {
   INLINE static void decode(Blocks blocks, Result& out) {
     // Four indices, then four times seven signs and a scale.
-    const Words bits = AllGroups{blocks}.word(2, 8, 1);
-    const auto entry = [&](int i) INLINED {
-      const auto index = [&](auto group) INLINED { return group.byte(2, 8, i); };
-      return with_signs(grid_entry(blocks, index), bits, 7 * i);
-    };
+    Words bytes, bits, entries[4];
+    blocks.each_group(2, bytes, bits);
+    look_up<SplitIndices<2, 8>>(blocks, entries);
+    const auto entry = [&](int i) INLINED { return with_signs(entries[i], bits, 7 * i); };
     finish(blocks, entry, bits >> 28, 0.125f, out);
   }
 };
@@ -178,11 +211,11 @@ struct IQ2_XXS : SignedGrid<66, 43, 1, 256, 2> {
 struct IQ2_XS : SignedGrid<74, 43, 2, 512, 2> {
   INLINE static void decode(Blocks blocks, Result& out) {
     // Four times: a 9-bit index and seven signs.
-    const auto entry = [&](int i) INLINED {
-      const auto index = [&](auto group) INLINED { return group.half(2, 8, i) & 511; };
-      return with_signs(grid_entry(blocks, index), AllGroups{blocks}.word(2, 8, i / 2),
-                        i % 2 * 16 + 9);
-    };
+    Words pairs[2], entries[4];
+    blocks.each_group(2, pairs[0], pairs[1]);
+    look_up<NineBitIndices<2>>(blocks, entries);
+    const auto entry = [&](int i)
+                           INLINED { return with_signs(entries[i], pairs[i / 2], i % 2 * 16 + 9); };
     finish(blocks, entry, blocks.each_group<1>(66), 0.125f, out);
   }
 };
@@ -190,34 +223,30 @@ struct IQ2_XS : SignedGrid<74, 43, 2, 512, 2> {
 struct IQ2_S : SignedGrid<82, 43, 2, 1024, 2> {
   INLINE static void decode(Blocks blocks, Result& out) {
     const Words signs = blocks.each_group<4>(34);
-    const auto entry = [&](int i) INLINED {
-      const auto index = [&](auto group) INLINED {
-        return group.byte(2, 4, i) | (group.byte(66, 1, 0) << (8 - 2 * i) & 0x300);
-      };
-      return grid_entry(blocks, index) | spread_bits(signs, i) >> 1;
-    };
+    Words entries[4];
+    look_up<SplitIndices<2, 4, 66, 2>>(blocks, entries);
+    const auto entry = [&](int i) INLINED { return entries[i] | spread_bits(signs, i) >> 1; };
     finish(blocks, entry, blocks.each_group<1>(74), 0.125f, out);
   }
 };
 
-// The 3-bit grids have four weights in an entry, and perhaps a ninth bit for each index.
-template <bool kNineBits>
-INLINE Words entry_pair(Blocks blocks, int i) {
-  const auto half = [&](int j) INLINED {
-    return grid_entry(blocks, [&](auto group) INLINED {
-      const auto low = group.byte(2, 8, j);
-      return kNineBits ? low | (group.byte(66, 1, 0) << (8 - j) & 0x100) : low;
-    });
-  };
-  return half(2 * i) | half(2 * i + 1) << 4;
+// The 3-bit grids have four weights in an entry.
+template <class Where>
+INLINE void look_up_pairs(Blocks blocks, Words* entries) {
+  UNROLL for (int i = 0; i < 2; ++i) {
+    Words halves[4];
+    look_up<Where, 4>(blocks, halves, 4 * i);
+    entries[2 * i] = halves[0] | halves[1] << 4;
+    entries[2 * i + 1] = halves[2] | halves[3] << 4;
+  }
 }
 
 struct IQ3_XXS : SignedGrid<98, 62, 1, 256> {
   INLINE static void decode(Blocks blocks, Result& out) {
     const Words bits = blocks.each_group<4>(66);
-    const auto entry = [&](int i) INLINED {
-      return with_signs(entry_pair<false>(blocks, i), bits, 7 * i);
-    };
+    Words entries[4];
+    look_up_pairs<SplitIndices<2, 8>>(blocks, entries);
+    const auto entry = [&](int i) INLINED { return with_signs(entries[i], bits, 7 * i); };
     finish(blocks, entry, bits >> 28, 0.25f, out);
   }
 };
@@ -226,8 +255,9 @@ struct IQ3_S : SignedGrid<110, 15, 1, 512> {
   INLINE static void decode(Blocks blocks, Result& out) {
     const Words scales = blocks.bytes(106, [](int) { return 0; }, 4) >> by_group(4);
     const Words signs = blocks.each_group<4>(74);
-    const auto entry = [&](int i)
-                           INLINED { return entry_pair<true>(blocks, i) | spread_bits(signs, i); };
+    Words entries[4];
+    look_up_pairs<SplitIndices<2, 8, 66, 1>>(blocks, entries);
+    const auto entry = [&](int i) INLINED { return entries[i] | spread_bits(signs, i); };
     finish(blocks, entry, scales, 1, out);
   }
 };

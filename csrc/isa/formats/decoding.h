@@ -141,14 +141,13 @@ INLINE void decode_chunk(const Matrix& matrix, const uint8_t* row, int chunk, bo
   Format::decode({first, Format::kBlockBytes, blocks - 1, matrix.codebook}, out);
 }
 
-// The half chunks that end a row and the one `distance` bytes after it.
+// The half chunk at `first`, and the one `distance` bytes after it.
 template <class Format>
-INLINE void decode_two_ends(const Matrix& matrix, const uint8_t* row, ptrdiff_t distance,
-                            typename Format::Result& out) {
-  constexpr int kHalf = kChunk / 2 / Format::kBlockWeights,
-                kHalfBytes = kHalf * Format::kBlockBytes;
-  Format::decode({row + matrix.row_bytes - kHalfBytes, Format::kBlockBytes, 2 * kHalf - 1,
-                  matrix.codebook, kHalf, distance - kHalfBytes},
+INLINE void decode_two_halves(const Matrix& matrix, const uint8_t* first, ptrdiff_t distance,
+                              typename Format::Result& out) {
+  constexpr int kHalf = kChunk / 2 / Format::kBlockWeights;
+  Format::decode({first, Format::kBlockBytes, 2 * kHalf - 1, matrix.codebook, kHalf,
+                  distance - kHalf * Format::kBlockBytes},
                  out);
 }
 

@@ -100,11 +100,13 @@ INLINE void decode_k_nibbles(Blocks blocks, int nibbles_at, Decoded<1>& out) {
   out.offset[0] = -(blocks.half_of_256(2) * to_floats((field(8, 20) & 15) | (field(8, 10) & 48)));
 }
 
-struct Q4_K : Quantised<256, 144, 15> {
+template <bool kShift>
+struct Q4_KAs : Quantised<256, 144, 15> {
   INLINE static void decode(Blocks blocks, Result& out) {
-    decode_k_nibbles<!kDotTakesAnyByte>(blocks, 16, out);
+    decode_k_nibbles<kShift>(blocks, 16, out);
   }
 };
+using Q4_K = Q4_KAs<!kDotTakesAnyByte>;
 
 struct Q5_K : Quantised<256, 176, 31> {
   INLINE static void decode(Blocks blocks, Result& out) {

@@ -23,7 +23,7 @@ struct Inputs {
   Processor& cpu;
   std::mt19937 random{1};
   std::list<std::vector<uint8_t>> weights{};
-  std::vector<int32_t> codebook = std::vector<int32_t>(2052, 0x02010012);
+  std::vector<int32_t> codebook = std::vector<int32_t>(4 + 3072);  // a grid of zeros
 
   Values values(size_t count) {
     Values result(count);
@@ -33,6 +33,7 @@ struct Inputs {
 
   Matrix matrix(int format_index, int rows, int columns) {
     const FormatKernels& format = cpu.kernels.formats[format_index];
+    std::fill_n(codebook.begin(), 4, 0x02010012);
     auto& bytes = weights.emplace_back(rows * columns / format.block_weights * format.block_bytes);
     // Odd bytes hold the exponents of every float and scale, which this keeps modest.
     const int exponent =
@@ -82,7 +83,7 @@ void check_all_agree(const Compute& compute) {
       size += std::pow(expected[i], 2);
     }
     INFO(std::string(set->name));
-    CHECK(std::sqrt(error / size) < (set->has_amx() ? 2e-2 : 2e-3));
+    CHECK(std::sqrt(error / size) < (set->rounds ? 2e-2 : 2e-3));
   }
 }
 

@@ -1,10 +1,10 @@
-// Products with many tokens on AMX. Weights are the left factor, and are unpacked a slab at a time
-// into the level-1 cache: one chunk of a few rows. amx_halves.h and amx_bytes.h have the two kinds
-// of operands.
+// Products with many tokens on SquareSums. Weights are the left factor, and are unpacked a slab at
+// a time into the level-1 cache: one chunk of a few rows. half_operands.h and amx_bytes.h have the
+// two kinds of operands.
 #pragma once
 
-#include "csrc/isa/amx.h"
 #include "csrc/isa/quantise.h"
+#include "csrc/isa/squares.h"
 
 namespace windlass::WINDLASS_ISA {
 
@@ -71,7 +71,7 @@ size_t packed_bytes(int tokens, int columns) {
 
 template <class Operands>
 void pack(const float* const* rows, int first, int tokens, int columns, void* packed) {
-  for (int token = first; token < min(first + kAmxPackTokens, tokens); token += kLanes) {
+  for (int token = first; token < min(first + kPackTokens, tokens); token += kLanes) {
     for (int chunk = 0; chunk < chunks_of(columns); ++chunk) {
       const float* x[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -88,9 +88,9 @@ template <class Operands>
 constexpr Packing kPacking{packed_bytes<Operands>, pack<Operands>};
 
 template <class Operands>
-class AmxProduct {
+class SlabProduct {
  public:
-  AmxProduct(const Matrix& matrix, const Product& product)
+  SlabProduct(const Matrix& matrix, const Product& product)
       : matrix_(matrix),
         product_(product),
         memory_(*static_cast<Memory*>(product.workspace)),

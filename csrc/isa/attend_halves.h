@@ -1,15 +1,15 @@
-// Attention for many query rows on AMX. A stretch of pages is turned into bfloat16 squares once,
-// and then all rows go through it.
+// Attention for many query rows in bfloat16. A stretch of pages is turned into squares once, and
+// then all rows go through it.
 #pragma once
 
-#include "csrc/isa/amx.h"
 #include "csrc/isa/attend.h"
+#include "csrc/isa/squares.h"
 
 namespace windlass::WINDLASS_ISA {
 
-class AmxAttention {
+class HalfAttention {
  public:
-  explicit AmxAttention(AttentionTask& task)
+  explicit HalfAttention(AttentionTask& task)
       : task_(task),
         kv_(task.kv),
         memory_(*static_cast<Memory*>(task.workspace)),
@@ -179,6 +179,6 @@ class AmxAttention {
   SquareSums tiles_;
 };
 
-inline void attend_amx(AttentionTask& task) { AmxAttention(task).run(); }
+inline void attend_halves(AttentionTask& task) { HalfAttention(task).run(); }
 
 }  // namespace windlass::WINDLASS_ISA

@@ -1,9 +1,10 @@
-"""AMX, where the CPU has it, and everywhere on its twin in software.
+"""The sets that round large steps, where the CPU has them, and AMX's twin in software everywhere.
 
-Weights and activations are rounded to bfloat16, which costs about 0.25% in a product.
+Rounding weights and activations to bfloat16 costs about 0.25% in a product.
 """
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -17,24 +18,43 @@ from engine.kernels.ops import ExpertShare, ExpertWeights, Gating, Routing
 from engine.kernels.reference import relative_error
 from engine.native import native
 
+AMX = "amx", "plain_amx"
+on_amx = pytest.mark.parametrize("ops", AMX, indirect=True)
+on_vectors = pytest.mark.parametrize("ops", ["avx512_bf16"], indirect=True)
+in_blocks_of_256 = pytest.mark.parametrize(
+    "format", [name for name, format in FORMATS.items() if format.block_weights == 256]
+)
 
-@pytest.fixture(scope="module", params=["amx", "plain_amx"])
+
+@pytest.fixture(scope="module")
 def ops(request):
-    if request.param == "amx" and "amx" not in native.instruction_sets():
-        pytest.skip("this CPU has no AMX")
+    if request.param not in (*native.instruction_sets(), "plain_amx"):
+        pytest.skip(f"this CPU has no {request.param}")
     return CpuOps(2, instruction_set=request.param)
+
+
+def linear(ops, x, matrix, rows):
+    out = np.zeros((len(x), rows), np.float32)
+    ops.run(lambda: ops.linear(x, [matrix], out))
+    return out
 
 
 def product_error(ops, folder, format, rows, columns, tokens):
     rng = np.random.default_rng(rows)
     stored, weights = reference.random_tensor(folder, FORMATS[format], (rows, columns), rng)
-    x, out = rng.standard_normal((tokens, columns), np.float32), np.zeros((tokens, rows), "f")
-    matrix = ops.matrix(stored)
-    ops.run(lambda: ops.linear(x, [matrix], out))
+    x = rng.standard_normal((tokens, columns), np.float32)
+    out = linear(ops, x, ops.matrix(stored), rows)
     return np.linalg.norm(out - x @ weights.T) / np.linalg.norm(x @ weights.T)
 
 
-@pytest.mark.parametrize("format", sorted(FORMATS.keys() - {"F32"}))
+@pytest.mark.parametrize(
+    ("ops", "format"),
+    [
+        *product(AMX, sorted(FORMATS.keys() - {"F32"})),
+        *product(["avx512_bf16"], ["F16", "BF16", "F8_128"]),
+    ],
+    indirect=["ops"],
+)
 @settings(max_examples=4, derandomize=True, deadline=None)
 @given(rows=st.integers(8, 70), units=st.integers(1, 19), tokens=st.integers(9, 40))
 def test_any_shape_is_nearer_than_with_int8(ops, tmp_path_factory, format, rows, units, tokens):
@@ -45,6 +65,60 @@ def test_any_shape_is_nearer_than_with_int8(ops, tmp_path_factory, format, rows,
     assert 1e-4 < error < 3.5e-3
 
 
+@on_vectors
+@in_blocks_of_256
+@settings(max_examples=4, derandomize=True, deadline=None)
+@given(rows=st.integers(1, 70), blocks=st.integers(1, 3), tokens=st.integers(9, 40))
+def test_a_block_of_256_becomes_the_nearest_bytes(ops, format, rows, blocks, tokens):
+    rng, columns, format = np.random.default_rng(rows), 256 * blocks, FORMATS[format]
+    data = reference.random_blocks(format, (rows, columns), rng)
+    matrix = ops.matrix_from(data.ravel(), format, (rows, columns))
+    exact = reference.decode(data, format).reshape(-1, 256)
+
+    rounded = linear(ops, np.eye(columns, dtype=np.float32), matrix, rows).T
+
+    # A step covers the levels that the block's scales allow, whether they occur or not.
+    errors = (rounded.reshape(-1, 256) - exact) / np.abs(exact).max(1, keepdims=True) * 127
+    assert np.abs(errors).max() < 1.1
+    assert 0.1 < errors.std() < 0.36
+    assert abs(errors.mean()) < 0.1
+
+    # Whole numbers, with 127 in each 64, lose nothing to rounding.
+    x = rng.integers(-127, 128, (tokens, columns)).astype(np.float32)
+    x[:, ::64] = 127
+    x *= np.repeat(rng.uniform(0.1, 9, (tokens, columns // 64)), 64, axis=1)
+    np.testing.assert_allclose(linear(ops, x, matrix, rows), x @ rounded.T, atol=0.02)
+
+
+@on_vectors
+@in_blocks_of_256
+@pytest.mark.parametrize("fill", [0x00, 0x77, 0x80, 0xFF])
+def test_the_largest_levels_do_not_wrap_round(ops, format, fill):
+    format = FORMATS[format]
+    block = np.full((1, format.block_bytes), fill, np.uint8)
+    for scale in 0.01, -0.01, 0:
+        reference.set_scales(block, format, np.full((1, 1), scale))
+        matrix, exact = ops.matrix_from(block[0], format, (1, 256)), reference.decode(block, format)
+        rounded = linear(ops, np.eye(256, dtype=np.float32), matrix, 1).T
+        np.testing.assert_allclose(rounded, exact, rtol=0.1, atol=abs(scale) * 8)
+
+
+@on_vectors
+def test_bytes_hide_no_nan(ops):
+    rng, format = np.random.default_rng(0), FORMATS["Q4_K"]
+    data = reference.random_blocks(format, (3, 256), rng)
+    reference.set_scales(data[2:], format, np.full((1, 1), np.nan))
+    x = np.zeros((9, 256), np.float32)
+    x[1, 77] = np.nan
+
+    out = linear(ops, x, ops.matrix_from(data.ravel(), format, (3, 256)), 3)
+
+    expected = np.zeros((9, 3), np.float32)
+    expected[1] = expected[:, 2] = np.nan
+    np.testing.assert_array_equal(out, expected)
+
+
+@on_amx
 @pytest.mark.parametrize(
     ("rows", "columns", "tokens"), [(37, 128, 9), (32, 1408, 33), (70, 4608, 300)]
 )
@@ -67,10 +141,12 @@ def test_weights_that_share_scales_stay_integers(ops, rows, columns, tokens):
     assert relative_error(np.delete(out, 1, 0), np.delete(expected, 1, 0)) < 1e-5
 
 
+@on_amx
 def test_long_rows_go_through_several_panels(ops, tmp_path):
     assert product_error(ops, tmp_path, "Q4_K", 70, 2304, 300) < 3.5e-3
 
 
+@pytest.mark.parametrize("ops", [*AMX, "avx512_bf16"], indirect=True)
 def test_routers_are_not_rounded(ops, tmp_path):
     rng = np.random.default_rng(0)
     stored, weights = reference.random_tensor(tmp_path, FORMATS["BF16"], (512, 64), rng)
@@ -85,6 +161,7 @@ def test_routers_are_not_rounded(ops, tmp_path):
     np.testing.assert_allclose(out.weights, shares, rtol=2e-5)
 
 
+@on_amx
 def test_busy_and_quiet_experts_mix_in_one_step(ops, tmp_path):
     rng = np.random.default_rng(0)
     tensors = [reference.random_tensor(tmp_path, FORMATS["Q4_0"], (6, 96, 96), rng) for _ in "gud"]

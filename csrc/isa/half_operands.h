@@ -1,11 +1,11 @@
-// AMX operands for any format: weights become bfloat16, so that no scale interrupts the sums.
+// Operands for any format: weights become bfloat16, so that no scale interrupts the sums.
 //
 // A chunk's columns may be summed in any order. Quantised weights keep the one that their decoders
 // give, each group's first pair and then each group's second, and activations are packed to match.
 #pragma once
 
-#include "csrc/isa/amx_product.h"
 #include "csrc/isa/formats/floats.h"
+#include "csrc/isa/slab_product.h"
 
 namespace windlass::WINDLASS_ISA {
 
@@ -107,7 +107,7 @@ struct HalfActivations : HalfOperands {
 
 template <class Format>
 void multiply_as_halves(const Matrix& matrix, const Product& product) {
-  AmxProduct<HalfOperands>(matrix, product).run({unpack_slab<Format>});
+  SlabProduct<HalfOperands>(matrix, product).run({unpack_slab<Format>});
 }
 
 }  // namespace windlass::WINDLASS_ISA
