@@ -87,9 +87,7 @@ constexpr FormatKernels row(const char* name) {
                         nullptr,
                         nullptr};
   if constexpr (Format::kQuantised) {
-    using Tile =
-        IntegerTile<widest_like(Format::kLargest, kGroupWords / Format::kParts), Format::kParts>;
-    kernels.multiply = multiply<Format, QuantisedPiece<Format>, Tile>;
+    kernels.multiply = multiply<Format, QuantisedPiece<Format>, IntegerTileFor<Format>>;
     kernels.dequantise = dequantise_levels<Format>;
   } else {
     kernels.multiply = multiply<Format, FloatPiece<Format>, FloatTile>;

@@ -10,6 +10,7 @@ struct QuantisedChunk {
   Words levels[kGroupWords];
   Floats scale;
   Floats sums[3];  // of the rounded values: a group's first half, its second half, and all of it
+  Ints centring;   // -128 times the sum of its levels
 
   template <int kParts>
   INLINE const Floats& sum(int part) const {
@@ -52,6 +53,7 @@ inline void quantise_chunk(const float* x, QuantisedChunk& out) {
   const Floats largest = Floats(largest_bits);
   const Floats inverse = largest > 1e-30f ? 127.0f / largest : Floats{};
   out.scale = largest / 127.0f;
+  out.centring = Ints{};
   for (int half = 0; half < 2; ++half) {
     Ints sum{};
     for (int word = 4 * half; word < 4 * half + 4; ++word) {
@@ -64,6 +66,7 @@ inline void quantise_chunk(const float* x, QuantisedChunk& out) {
       out.levels[word] = packed;
     }
     out.sums[half] = to_floats(sum) * out.scale;
+    out.centring -= sum * 128;
   }
   out.sums[2] = out.sums[0] + out.sums[1];
 }

@@ -31,12 +31,13 @@ struct Prefetcher {
   }
 };
 
-template <int kLargest, int kParts>
+// With kCentred there are no offsets: a level of 128 is zero, or else levels are signed.
+template <int kLargest, int kParts, bool kCentred>
 struct IntegerTile {
   static constexpr int kColumns = kTileBytes / kTileRows;
   static constexpr int kTokens = !kTuned ? 1 : kRegisters == 32 ? 6 : 4;
   static constexpr int kSteps = kGroupWords / kParts;
-  static constexpr int kFields = sizeof(Decoded<kParts>) / sizeof(Words);
+  static constexpr int kFields = sizeof(Decoded<kParts>) / sizeof(Words) - kCentred;
 
   // For each group, the fields of Decoded.
   Words groups[kColumns / kGroup][kFields][kTileVectors];
@@ -53,16 +54,18 @@ struct IntegerTile {
           prefetcher.keep_pace(min(kChunk, columns - chunk * kChunk) / Format::kBlockWeights *
                                Format::kBlockBytes);
         }
-        transpose(decoded, chunk * kLanes, v);
+        transpose(decoded, chunk * kLanes, v, (128 - Format::kZero) * 0x01010101u);
       }
     }
   }
 
-  [[gnu::noinline]] void transpose(const Decoded<kParts>* decoded, int first_group, int v) {
+  [[gnu::noinline]] void transpose(const Decoded<kParts>* decoded, int first_group, int v,
+                                   uint32_t to_centre) {
     for (int field = 0; field < kFields; ++field) {
+      const uint32_t shift = kCentred && kDotTakesAnyByte && field < kGroupWords ? to_centre : 0;
       transpose_square(
           [&](int lane) INLINED { return reinterpret_cast<const Words*>(decoded + lane) + field; },
-          [&](int i, Words column) INLINED { groups[first_group + i][field][v] = column; });
+          [&](int i, Words column) INLINED { groups[first_group + i][field][v] = column + shift; });
     }
   }
 
@@ -91,6 +94,11 @@ struct IntegerTile {
       if constexpr (kRegisters == 16) asm("" : "+m"(sums));
       UNROLL for (int part = 0; part < kParts; ++part) {
         ByteDot<kLargest, kSteps> dots[kCount][kTileVectors];
+        if constexpr (kCentred && kDotTakesAnyByte) {
+          UNROLL for (int t = 0; t < kCount; ++t) {
+            UNROLL for (auto& dot : dots[t]) dot.sum = Ints(field_of_x(t, kGroupWords + 4));
+          }
+        }
         constexpr int kBurst = ByteDot<kLargest, kSteps>::kBurst;
         UNROLL for (int burst = 0; burst < kSteps; burst += kBurst) {
           UNROLL for (int t = 0; t < kCount; ++t) {
@@ -108,9 +116,10 @@ struct IntegerTile {
           const Floats x_sum = Floats(field_of_x(t, kGroupWords + 1 + (kParts == 1 ? 2 : part)));
           UNROLL for (int v = 0; v < kTileVectors; ++v) {
             const Floats scale = Floats(weights[kGroupWords + part][v]);
-            const Floats offset = Floats(weights[kGroupWords + kParts + part][v]);
-            sums[t][v] =
-                fma(to_floats(dots[t][v].sum), scale * x_scale, fma(offset, x_sum, sums[t][v]));
+            if constexpr (!kCentred) {
+              sums[t][v] = fma(Floats(weights[kGroupWords + kParts + part][v]), x_sum, sums[t][v]);
+            }
+            sums[t][v] = fma(to_floats(dots[t][v].sum), scale * x_scale, sums[t][v]);
           }
         }
       }
@@ -122,6 +131,11 @@ struct IntegerTile {
     shared = prefetcher;
   }
 };
+
+template <class Format>
+using IntegerTileFor =
+    IntegerTile<widest_like(Format::kLargest, kGroupWords / Format::kParts), Format::kParts,
+                kDotTakesAnyByte ? Format::kZero != kNoZero : Format::kZero == 0>;
 
 struct FloatTile {
   static constexpr int kColumns = kTileBytes / kTileRows / sizeof(float);

@@ -290,15 +290,17 @@ struct IQ4_XS : Coded<256, 136, kSignedBytes, 1, 0> {
 
 // The codebook holds the 4-bit floats doubled, so these two halve their scales.
 struct MXFP4 : Coded<32, 17, 24, 1, 0> {
+  static constexpr int kZero = 12;
+
   INLINE static void decode(Blocks blocks, Result& out) {
     Words packed[4];
     blocks.columns(1, packed);
     split_nibbles(packed, out.levels);
-    look_up_values<12>(blocks, out.levels);
+    look_up_values<kZero>(blocks, out.levels);
     const Words exponent =
         widen(each_lane<Halves>([&](int lane) INLINED { return load<Half>(blocks[lane]); })) & 255;
     out.scale[0] = Floats((exponent > 0 ? exponent - 1 : exponent) << 23);
-    finish_centred<12>(out);
+    finish_centred<kZero>(out);
   }
 };
 

@@ -75,11 +75,15 @@ struct Blocks {
   }
 };
 
+constexpr int kNoZero = -1;
+
 template <int kWeights, int kBytes, int kLargestLevel, int kPartsOfGroup = 1>
 struct Quantised {
   static constexpr int kBlockWeights = kWeights, kBlockBytes = kBytes;
   static constexpr int kLargest = kLargestLevel, kParts = kPartsOfGroup;
   static constexpr int kCodebookEntries = 0;
+  // The level that always stands for zero. A format that names it has quicker tiles.
+  static constexpr int kZero = kLargest != kSignedBytes ? kNoZero : kDotTakesAnyByte ? 128 : 0;
   static constexpr bool kQuantised = true;
   using Result = Decoded<kParts>;
 };

@@ -17,6 +17,8 @@ struct Q8_0 : Quantised<32, 34, kSignedBytes> {
 // A scale, then perhaps an offset, then perhaps 32 fifth bits, then 16 bytes of nibbles.
 template <int kBits, bool kHasOffset>
 struct Nibbles : Quantised<32, 2 + 2 * kHasOffset + 4 * kBits, (1 << kBits) - 1> {
+  static constexpr int kZero = kHasOffset ? kNoZero : 1 << (kBits - 1);
+
   INLINE static void decode(Blocks blocks, Decoded<1>& out) {
     constexpr int kHeader = 2 + 2 * kHasOffset;
     Words packed[4];
@@ -32,13 +34,15 @@ struct Nibbles : Quantised<32, 2 + 2 * kHasOffset + 4 * kBits, (1 << kBits) - 1>
       }
     }
     out.scale[0] = blocks.half_of_32(0);
-    finish_centred<1 << (kBits - 1)>(out);
+    finish_centred<kZero>(out);
     if constexpr (kHasOffset) out.offset[0] = blocks.half_of_32(2);
   }
 };
 
 // One scale for a quad's four groups, which are each as in Q4_0.
 struct Q4_128 : Quantised<128, 66, 15> {
+  static constexpr int kZero = 8;
+
   INLINE static void decode(Blocks blocks, Result& out) {
     Words packed[4];
     load_adjacent_columns([&](int quad) INLINED { return blocks[quad] + 2; }, packed);
@@ -48,7 +52,7 @@ struct Q4_128 : Quantised<128, 66, 15> {
     });
     const Words own = lane_words([](int lane) { return 0x03020100 + lane / 4 % 2 * 0x04040404; });
     out.scale[0] = Floats(pick_bytes(Words(pairs), own));
-    finish_centred<8>(out);
+    finish_centred<kZero>(out);
   }
 };
 
