@@ -29,8 +29,8 @@ def with_drafter(
     if settings.draft_head and head is None:
         raise EngineError(
             f"--draft-head True asks for a prediction head, but {checkpoint.path} has none that "
-            "Windlass can run. Use a DeepSeek V3, GLM-4 MoE, Qwen3-Next or Qwen3.5 that was "
-            "converted with its head, or drop the flag."
+            "Windlass can run. Use a DeepSeek, GLM or Qwen that was converted with its head, or "
+            "drop the flag."
         )
     unwanted = settings.draft_head is False or settings.draft_tokens == 0 or settings.machines
     if unwanted or head is None:
