@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from engine.layers.decoder import Block
+from engine.layers.decoder import Block, Decoder
 from engine.layers.feed_forward import MixtureOfExperts
 from engine.placement.footprint import all_expert_bytes, loaded_bytes
 from engine.placement.layout import Layout
@@ -50,6 +50,13 @@ def bytes_on_disk(layout: Layout) -> int:
 
 def cpu_seconds(blocks: Iterable[Block], ram_speed: float) -> float:
     return sum(_attention(each) + _dense(each) + _routed(each) for each in blocks) / ram_speed
+
+
+def weight_bytes_per_token(decoder: Decoder) -> float:
+    attention = loaded_bytes([t for b in decoder.blocks for t in b.attention.dense_tensors()])
+    return (
+        attention + sum(_dense(b) + _routed(b) for b in decoder.blocks) + decoder.head.weight.nbytes
+    )
 
 
 def _group_seconds(layout: Layout, group: range, ram_speed: float) -> float:
