@@ -46,6 +46,6 @@ add_instruction_set(avx2 ${avx2})
 add_instruction_set(avx_vnni ${avx2} -mavxvnni)
 set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni)
 add_instruction_set(avx512 ${avx512})
-add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16 -mavx512vbmi)
+add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16 -mavx512vbmi -mavx512bitalg)
 
 add_subdirectory(convert EXCLUDE_FROM_ALL)

@@ -163,14 +163,31 @@ def codebook(format: Format) -> np.ndarray:
 
 @cache
 def cpu_codebook(format: Format) -> np.ndarray:
-    """The codebook, and then its grid again as two planes of bytes, which start a cache line.
-
-    Plane i has byte i of each entry, with byte i + 2 in the bits that its codes leave free.
-    """
+    """The codebook, and then from the start of a cache line its grid in tables of bytes."""
     words = codebook(format)
     entries = words[4:].view(np.uint8).reshape(-1, 4)
-    code_bits = 2 if entries.max(initial=0) >> 4 else 4
-    planes = (entries[:, :2] | entries[:, 2:] << code_bits).T.ravel().view(np.int32)
+    planes = np.zeros(len(entries) // 2, np.int32)
+    tables = _ternary_tables(entries) if format.name.startswith("IQ1") else _two_planes(entries)
+    planes.view(np.uint8)[: tables.size] = tables
     room = np.empty(words.size + planes.size + 16, np.int32)
     start = -(room.ctypes.data + words.nbytes) % 64 // 4
     return np.concatenate([words, planes], out=room[start : start + words.size + planes.size])
+
+
+def _two_planes(entries: np.ndarray) -> np.ndarray:
+    """Plane i has byte i of each entry, with byte i + 2 in the bits that its codes leave free."""
+    code_bits = 2 if entries.max(initial=0) >> 4 else 4
+    return np.asarray(entries[:, :2] | entries[:, 2:] << code_bits).T.ravel()
+
+
+def _ternary_tables(entries: np.ndarray) -> np.ndarray:
+    """A byte with each entry's first four codes, and then the last four, which come in 81 runs.
+
+    For each eight entries: the run of the first, and a bit for each other one that begins a run.
+    Then a byte with each run's codes.
+    """
+    early, late = ((codes << np.arange(0, 8, 2)).sum(1) for codes in (entries & 3, entries >> 4))
+    begins = np.diff(late, prepend=-1) != 0
+    runs = np.cumsum(begins) - 1
+    within = begins & (np.arange(len(late)) % 8 > 0)
+    return np.concatenate([early, runs[::8], np.packbits(within, bitorder="little"), late[begins]])

@@ -43,8 +43,8 @@ CpuFeatures detect() {
   features.avx512_vnni = features.avx2 && has(state, /*masks*/ 5, /*ZMM*/ 6, 7) &&
                          has(extended.ebx, /*F*/ 16, /*DQ*/ 17, /*BW*/ 30, /*VL*/ 31) &&
                          has(extended.ecx, /*VNNI*/ 11);
-  features.avx512_bf16 =
-      features.avx512_vnni && has(more.eax, /*BF16*/ 5) && has(extended.ecx, /*VBMI*/ 1);
+  features.avx512_bf16 = features.avx512_vnni && has(more.eax, /*BF16*/ 5) &&
+                         has(extended.ecx, /*VBMI*/ 1, /*BITALG*/ 12);
   features.amx = features.avx512_vnni && has(state, /*tiles*/ 17, 18) &&
                  has(extended.edx, /*BF16*/ 22, /*TILE*/ 24, /*INT8*/ 25);
   return features;

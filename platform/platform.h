@@ -165,7 +165,7 @@ struct CpuFeatures {
   bool avx2;  // With FMA and F16C.
   bool avx_vnni;
   bool avx512_vnni;  // With F, BW, VL and DQ.
-  bool avx512_bf16;  // With those and VBMI.
+  bool avx512_bf16;  // With those, VBMI and BITALG.
   bool amx;          // Tiles, int8 and bf16. Using them takes request_amx() first.
 };
 CpuFeatures cpu_features();

@@ -208,6 +208,28 @@ INLINE Words join_tops(Words early, Words late) {
 #include "csrc/isa/simd_plain.h"
 #endif
 
+// A block of 256 weights has eight lanes. These take 32 bytes from of_octet(i) for each eight, or
+// else 16 bytes twice.
+#if defined(__AVX512F__)
+template <bool kTwice, class Address>
+INLINE Words load_octets(Address of_octet) {
+  if constexpr (kTwice) {
+    const __m512i early = _mm512_broadcast_i32x4(load<__m128i>(of_octet(0)));
+    return Words(_mm512_mask_broadcast_i32x4(early, 0xFF00, load<__m128i>(of_octet(1))));
+  }
+  const __m512i early = _mm512_castsi256_si512(load<__m256i>(of_octet(0)));
+  return Words(_mm512_inserti32x8(early, load<__m256i>(of_octet(1)), 1));
+}
+#else
+template <bool kTwice, class Address>
+INLINE Words load_octets(Address of_octet) {
+#if defined(__AVX2__)
+  if constexpr (kTwice) return Words(_mm256_broadcastsi128_si256(load<__m128i>(of_octet(0))));
+#endif
+  return kTwice ? load_quads([&](int) INLINED { return of_octet(0); }) : load<Words>(of_octet(0));
+}
+#endif
+
 // byte_above_base(x, i) is this plus the i-th byte of each lane.
 constexpr float kByteBase = 32768;
 
@@ -252,11 +274,15 @@ INLINE Words look_up_bytes(const uint8_t* table, Words low, Words high) {
   }
 }
 
-// In each lane, byte i is the eight bits from the place that byte i of `places` names.
-INLINE Words bytes_at_bits(Words x, uint32_t places) {
-  const Words starts = lane_words([&](int lane) INLINED { return places + lane % 2 * 0x20202020; });
+// In each lane, byte i is the eight bits from `first` plus byte i of `places`. Bits from outside
+// the lane may be anything.
+INLINE Words bytes_at_bits(Words x, uint32_t places, int first) {
+  const Words starts = lane_words(
+      [&](int lane) INLINED { return places + (64 + lane % 2 * 32 + first) * 0x01010101u; });
   return Words(_mm512_multishift_epi64_epi8(__m512i(starts), __m512i(x)));
 }
+
+INLINE Words count_bits_of_bytes(Words x) { return Words(_mm512_popcnt_epi8(__m512i(x))); }
 #endif
 
 #if defined(__AVX512BF16__)

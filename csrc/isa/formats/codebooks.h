@@ -1,12 +1,10 @@
-// Formats that look their weights up in a codebook, which `cpu_codebook` in engine/formats.py
-// describes: the values of sixteen codes, then perhaps a grid of codes, in words and in planes.
+// Formats that look their weights up in a codebook: the values of sixteen codes, then perhaps a
+// grid of codes.
 #pragma once
 
-#include "csrc/isa/formats/decoding.h"
+#include "csrc/isa/formats/grids.h"
 
 namespace windlass::WINDLASS_ISA {
-
-constexpr int kValueWords = 4;
 
 template <int kWeights, int kBytes, int kLargest, int kParts, int kGridEntries>
 struct Coded : Quantised<kWeights, kBytes, kLargest, kParts> {
@@ -26,97 +24,6 @@ INLINE void look_up_values(Blocks blocks, Words* codes) {
   UNROLL for (int i = 0; i < kGroupWords; ++i) codes[i] = pick_bytes(values, codes[i]);
 }
 
-// Four indices for each group, in 16 bits each: the first and third, and the second and fourth.
-struct Indices {
-  Words even, odd;
-};
-
-// Each of these two says where a block of 256 keeps its indices into a grid: one(), for a group's
-// i-th, and all() for the four from `first` on of each group.
-
-// A group has kCount low bytes from kAt on, and kBits more for each, kStep apart from kTopsAt on.
-template <int kAt, int kCount, int kTopsAt = 0, int kBits = 0, int kStep = kBits>
-struct SplitIndices {
-  static constexpr int kEntries = 256 << kBits, kTopBytes = (kCount * kStep + 7) / 8;
-
-  INLINE static uint32_t one(const uint8_t* block, int group, int i) {
-    const uint8_t* at = block + kTopsAt + kTopBytes * group;
-    const uint32_t tops = kTopBytes == 2 ? load<Half>(at) : *at;
-    return block[kAt + kCount * group + i] | (tops << 8 >> kStep * i & (kEntries - 256));
-  }
-
-  INLINE static Indices all(Blocks blocks, int first) {
-    Words bytes[2];
-    if constexpr (kCount == 4) {
-      bytes[0] = blocks.each_group<4>(kAt);
-    } else {
-      blocks.each_group(kAt, bytes[0], bytes[1]);
-    }
-    Indices indices{bytes[first / 4] & 0x00FF00FF, bytes[first / 4] >> 8 & 0x00FF00FF};
-    if constexpr (kBits > 0) {
-      constexpr uint32_t kMask = (kEntries - 256) * 0x10001;
-      const Words tops = blocks.each_group<kTopBytes>(kTopsAt) >> kStep * first;
-      const Words both = (tops & ((1 << 2 * kStep) - 1)) | tops << (16 - 2 * kStep);
-      indices.even |= both << 8 & kMask;
-      indices.odd |= both << (8 - kStep) & kMask;
-    }
-    return indices;
-  }
-};
-
-// The low nine bits of each 16.
-template <int kAt>
-struct NineBitIndices {
-  static constexpr int kEntries = 512;
-
-  INLINE static uint32_t one(const uint8_t* block, int group, int i) {
-    return load<Half>(block + kAt + 8 * group + 2 * i) & 511;
-  }
-
-  INLINE static Indices all(Blocks blocks, int) {
-    Words early, late;
-    blocks.each_group(kAt, early, late);
-    return {pair_tops(early << 16, late << 16) & 0x01FF01FF, pair_tops(early, late) & 0x01FF01FF};
-  }
-};
-
-// Four of the grid's entries for each group. Their codes have kCodeBits.
-template <class Where, int kCodeBits = 2>
-INLINE void look_up(Blocks blocks, Words* entries, int first = 0) {
-  const int32_t* grid = blocks.codebook + kValueWords;
-#if defined(__AVX512VBMI__)
-  constexpr int kEntries = Where::kEntries;
-  const Indices indices = Where::all(blocks, first);
-  const Words low = merge_bytes(indices.even, 0b1010, indices.odd, 0x02000000);
-  const Words high = merge_bytes(indices.odd, 0b0101, indices.even, 0x00030001);
-  const auto* tables = reinterpret_cast<const uint8_t*>(grid + kEntries);
-  const Words planes[] = {look_up_bytes<kEntries>(tables, low, high),
-                          look_up_bytes<kEntries>(tables + kEntries, low, high)};
-  const Words pairs[] = {merge_bytes(planes[0], 0b1010, planes[1], 0x02000000),
-                         merge_bytes(planes[1], 0b0101, planes[0], 0x00030001)};
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const uint32_t places = 0x08000800 + kCodeBits * 0x01010000 + i / 2 * 0x10101010;
-    entries[i] = bytes_at_bits(pairs[i % 2], places) & (kCodeBits == 2 ? 0x33333333 : kNibbles);
-  }
-#elif defined(GATHERS)
-  const Indices indices = Where::all(blocks, first);
-  UNROLL for (int i = 0; i < 4; ++i) {
-    entries[i] = gather(grid, (i % 2 ? indices.odd : indices.even) >> i / 2 * 16 & 0xFFFF);
-  }
-#else
-  UNROLL for (int i = 0; i < 4; ++i) {
-    entries[i] =
-        load_lanes([&](int lane) INLINED { return grid + Where::one(blocks[0], lane, first + i); });
-  }
-#endif
-}
-
-// An entry is the codes of a group's i-th eight weights.
-INLINE void put_entry(Words entry, int i, Words* codes) {
-  codes[2 * i] = entry & kNibbles;
-  codes[2 * i + 1] = entry >> 4 & kNibbles;
-}
-
 // Most of these formats store a scale s for 2s + 1.
 INLINE Floats odd(Words scale) { return to_floats(scale + scale + 1); }
 
@@ -124,9 +31,7 @@ struct IQ1_S : Coded<256, 50, 2, 1, 2048> {
   INLINE static void decode(Blocks blocks, Result& out) {
     // A group's 16 bits: the tops of its four indices, a 3-bit scale, and the sign of its shift.
     const Words bits = blocks.each_group<2>(34);
-    Words entries[4];
-    look_up<SplitIndices<2, 4, 34, 3>>(blocks, entries);
-    UNROLL for (int i = 0; i < 4; ++i) put_entry(entries[i], i, out.levels);
+    look_up_ternary<SplitIndices<2, 4, 34, 3>, 0>(blocks, out.levels);
     out.scale[0] = blocks.half_of_256(0) * odd(bits >> 12 & 7);
     out.offset[0] = out.scale[0] * fma(to_floats(bits >> 15), splat(-0.25f), splat(-0.875f));
   }
@@ -136,12 +41,10 @@ struct IQ1_S : Coded<256, 50, 2, 1, 2048> {
 struct IQ1_M : Coded<256, 56, 18, 2, 2048> {
   INLINE static void decode(Blocks blocks, Result& out) {
     const Words bits = blocks.each_group<2>(32);
-    Words entries[4];
-    look_up<SplitIndices<0, 4, 32, 3, 4>>(blocks, entries);
+    look_up_ternary<SplitIndices<0, 4, 32, 3, 4>, 3>(blocks, out.levels);
     UNROLL for (int i = 0; i < 4; ++i) {
-      put_entry(entries[i], i, out.levels);
       const Words shift = Words(Ints(~bits << (28 - 4 * i)) >> 31) & 0x02020202;
-      UNROLL for (int j = 2 * i; j < 2 * i + 2; ++j) out.levels[j] = out.levels[j] << 3 | shift;
+      UNROLL for (int j = 2 * i; j < 2 * i + 2; ++j) out.levels[j] |= shift;
     }
     // Four times: the 3-bit scales of two groups, and four bits of the block's half.
     const Floats unit = spread_half_pairs([&](int octet) INLINED {
@@ -225,7 +128,7 @@ struct IQ2_S : SignedGrid<82, 43, 2, 1024, 2> {
     const Words signs = blocks.each_group<4>(34);
     Words entries[4];
     look_up<SplitIndices<2, 4, 66, 2>>(blocks, entries);
-    const auto entry = [&](int i) INLINED { return entries[i] | spread_bits(signs, i) >> 1; };
+    const auto entry = [&](int i) INLINED { return entries[i] | spread_bits<2>(signs, i); };
     finish(blocks, entry, blocks.each_group<1>(74), 0.125f, out);
   }
 };
@@ -257,7 +160,7 @@ struct IQ3_S : SignedGrid<110, 15, 1, 512> {
     const Words signs = blocks.each_group<4>(74);
     Words entries[4];
     look_up_pairs<SplitIndices<2, 8, 66, 1>>(blocks, entries);
-    const auto entry = [&](int i) INLINED { return entries[i] | spread_bits(signs, i); };
+    const auto entry = [&](int i) INLINED { return entries[i] | spread_bits<3>(signs, i); };
     finish(blocks, entry, scales, 1, out);
   }
 };

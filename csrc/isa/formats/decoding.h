@@ -35,6 +35,9 @@ struct Blocks {
   }
   // For blocks of 256: 16 bytes into each quad, from `step` further on for a block's second quad.
   INLINE Words quads(int at, int step) const {
+    const auto field = [&](int octet) INLINED { return (*this)[octet] + at; };
+    if (step == 0) return load_octets<true>(field);
+    if (step == 16) return load_octets<false>(field);
     return load_quads([&](int quad) INLINED { return (*this)[quad / 2] + at + quad % 2 * step; });
   }
   INLINE Floats half_of_256(int at) const {
@@ -113,11 +116,16 @@ INLINE Words nibble_table(Fn f) {
   });
 }
 
-// Eight bits, from byte `which` of each lane, at the tops of eight nibbles: bits 0 to 3 in the low
+// Eight bits, from byte `which` of each lane, at bit kBit of eight nibbles: bits 0 to 3 in the low
 // nibbles of the four bytes, and bits 4 to 7 in the high ones.
+template <int kBit>
 INLINE Words spread_bits(Words x, int which) {
+#if defined(__AVX512VBMI__)
+  return bytes_at_bits(x, 0x03020100, 8 * which - kBit) & 0x11111111u << kBit;
+#else
   const Words copies = pick_bytes(x, by_group(0x04040404, 4) + which * 0x01010101);
-  return ((copies & 0x88442211) + 0x00446677) & 0x88888888;
+  return (((copies & 0x88442211) + 0x00446677) & 0x88888888) >> (3 - kBit);
+#endif
 }
 
 // For formats whose levels lie kZero above the weights.

@@ -28,7 +28,7 @@ struct Nibbles : Quantised<32, 2 + 2 * kHasOffset + 4 * kBits, (1 << kBits) - 1>
       Words fifths[4];
       blocks.columns(kHeader, fifths);
       UNROLL for (int i = 0; i < 4; ++i) {
-        const Words bits = spread_bits(fifths[0], i);
+        const Words bits = spread_bits<3>(fifths[0], i);
         out.levels[2 * i] |= bits << 1 & 0x10101010;
         out.levels[2 * i + 1] |= bits >> 3 & 0x10101010;
       }

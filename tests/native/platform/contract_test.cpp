@@ -152,6 +152,6 @@ TEST_CASE("features agree with the compiler's own detection") {
   CHECK(features.avx512_vnni ==
         (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl")));
   CHECK(features.avx512_bf16 ==
-        (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")));
+        (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bitalg")));
   if (!features.amx) CHECK_FALSE(request_amx());
 }
