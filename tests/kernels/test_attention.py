@@ -114,7 +114,7 @@ def test_sinks_and_windows(bench, window, steps):
 
 
 def test_a_long_window_is_split_and_skips_stretches(bench):
-    if bench.on_gpu:
+    if bench.interpreted:
         pytest.skip("too slow in the interpreter")
     test_sinks_and_windows(bench, 300, [(320, 0), (320, 0), (1, 0), (8, 0)])
 
@@ -179,7 +179,7 @@ def test_latent_attention(bench, sizes, before, formats, interleaved, steps):
 
 
 def test_long_latent_spans_expand_in_several_stretches(bench):
-    if bench.on_gpu:
+    if bench.interpreted:
         pytest.skip("too slow in the interpreter")
     steps = [(300, 0)] * 3 + [(230, 2), (20, 0)]
     test_latent_attention(bench, (2, 32, 32, 32, 96), 0, ("F16", "F16"), True, steps)

@@ -63,7 +63,7 @@ def test_grouped_heads(bench, size, bits, steps):
     first=st.integers(1, 150),
 )
 def test_any_size_and_bits_on_the_cpu(bench, size, mode, window, first):
-    if bench.on_gpu:
+    if bench.interpreted:
         pytest.skip("too slow in the interpreter")
     norms = (1 + bench.normal(size) / 4 for _ in range(2))
     extras = {"window": window, "sinks": bench.normal(4), "cache": mode}
@@ -82,7 +82,7 @@ def test_any_size_and_bits_on_the_cpu(bench, size, mode, window, first):
     ids=["expanded", "unrotated", "many-heads", "long"],
 )
 def test_latent_heads(bench, sizes, bits, steps):
-    if bench.on_gpu and (sizes[0] > 2 or len(steps) > 2):
+    if bench.interpreted and (sizes[0] > 2 or len(steps) > 2):
         pytest.skip("too slow in the interpreter")
     error = latent_error(bench, sizes, 0, ("F16", "F16"), True, steps, CacheMode(bits, 2))
     assert error < tolerance(bench, bits, sizes[-1])
