@@ -9,6 +9,7 @@ layouts for each. Formats that it lacks stand beside our own Q8_0 or Q4_0, by ti
 
 import argparse
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -34,31 +35,31 @@ def back_end(device: str, threads: int, tokens: int) -> Ops:
     return GpuOps(0, cpu, tokens)
 
 
-def measure(
-    layer: LoadedLayer | GgmlLayer, workloads: list[np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each workload's seconds a call, and its result."""
-    seconds, results = [], []
-    for chosen in workloads:
-        run, result = layer.runner(chosen)
-        seconds.append(median_seconds(run) / len(chosen))
-        results.append(result)
-    return np.array(seconds), np.array(results)
-
-
-def peer_seconds(
-    ggml: Ggml, layer: Layer, workloads: list[np.ndarray], ours: np.ndarray
+def in_turns(
+    ours: LoadedLayer, other: LoadedLayer | GgmlLayer, workloads: list[np.ndarray], rounds: int
 ) -> np.ndarray:
-    times = []
+    """Our seconds a call for each workload, and below them the other's over ours."""
+    columns = []
+    for chosen in workloads:
+        runs, results = zip(ours.runner(chosen), other.runner(chosen), strict=True)
+        if isinstance(other, GgmlLayer) and not relative_error(*results) < 0.1:
+            name = ours.layer.format.name
+            raise SystemExit(f"The results for {name} differ, so speed means nothing.")
+        own, theirs = np.transpose([list(map(median_seconds, runs)) for _ in range(rounds)])
+        columns.append((np.median(own) / len(chosen), np.median(theirs / own)))
+    return np.transpose(columns)
+
+
+def beside_peer(
+    ggml: Ggml, ours: LoadedLayer, workloads: list[np.ndarray], rounds: int
+) -> np.ndarray:
+    figures = []
     for layout in ggml.layouts():
-        with GgmlLayer(ggml, layer, layout) as peer:
-            if not peer.load():
-                continue
-            seconds, results = measure(peer, workloads)
-        if not relative_error(ours, results) < 0.1:
-            raise SystemExit(f"The results for {layer.format.name} differ, so speed means nothing.")
-        times.append(seconds)
-    return np.asarray(np.min(times, axis=0))
+        with GgmlLayer(ggml, ours.layer, layout) as peer:
+            if peer.load():
+                figures.append(in_turns(ours, peer, workloads, rounds))
+    seconds, ratios = np.transpose(figures, (1, 0, 2))
+    return np.array([np.median(seconds, axis=0), ratios.min(axis=0)])
 
 
 def main() -> None:
@@ -68,9 +69,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=8)
     parser.add_argument("--tokens", type=int, help="of prefill (default: 128, or 2048 on a GPU)")
     parser.add_argument("--mib", type=int, default=320, help="of experts, well above the caches")
+    parser.add_argument("--rounds", type=int, default=5, help="in which the two take turns")
     args = parser.parse_args()
     tokens = args.tokens or (128 if args.device == "cpu" else 2048)
-    ggml, own = Ggml(args.device, args.threads), {}
+    ggml = Ggml(args.device, args.threads)
 
     print("| Format | Decode, GB/s | Ratio | Prefill, TOPS | Ratio |\n|---|---|---|---|---|")
     for name in args.formats:
@@ -80,14 +82,18 @@ def main() -> None:
         workloads = [routings(experts, TOP_K, 1), routings(PREFILL_EXPERTS, TOP_K, tokens)]
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             ops = back_end(args.device, args.threads, tokens)
-            own[name], results = measure(LoadedLayer(ops, layer, Path(folder), TOP_K), workloads)
-            del ops
-        if beside := STANDS_BESIDE.get(name):
-            other = own.get(beside, np.nan)
-        else:
-            other = peer_seconds(ggml, layer, workloads, results)
+            ours, beside = LoadedLayer(ops, layer, Path(folder), TOP_K), STANDS_BESIDE.get(name)
+            if beside:
+                other = LoadedLayer(
+                    ops, replace(layer, format=FORMATS[beside]), Path(folder), TOP_K
+                )
+                seconds, ratios = in_turns(ours, other, workloads, args.rounds)
+                del other
+            else:
+                seconds, ratios = beside_peer(ggml, ours, workloads, args.rounds)
+            del ops, ours
         work = TOP_K * np.array([layer.bytes_each / 1e9, 2 * tokens * layer.weights_each / 1e12])
-        rates, ratios = work / own[name], other / own[name]
+        rates = work / seconds
         label = f"{name}, beside {beside}" if beside else name
         print(
             f"| {label} | {rates[0]:.1f} | {ratios[0]:.2f} | {rates[1]:.2f} | {ratios[1]:.2f} |",
