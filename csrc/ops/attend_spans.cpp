@@ -16,6 +16,7 @@ int first_page_seen(int index, int window) { return std::max(0, index - window +
 // Query rows of one sequence. Row r is token r / group, and head r % group of a KV head's group.
 struct QueryBlock {
   int first_row, rows;
+  int like_rows;     // as which it rounds: a token beside its draft must do as it would alone
   int token_offset;  // from a token's row of the queries to its row of the batch
   int begin, end;    // the positions that any row sees, from the start of a page
   int parts, part_length;
@@ -61,8 +62,8 @@ class Attention {
       const int parts = divide_up(length, part_length);
       const int first_part = static_cast<int>(block_of_part_.size());
       block_of_part_.resize(first_part + parts, static_cast<int>(blocks_.size()));
-      blocks_.push_back({row, rows, offset, begin, begin + length, parts, part_length, first_part,
-                         partial_rows_});
+      blocks_.push_back({row, rows, splits ? group_ : rows, offset, begin, begin + length, parts,
+                         part_length, first_part, partial_rows_});
       if (parts == 1) continue;
       partial_rows_ += parts * rows;
       for (int i = 0; i < rows; i += kMergeRows) merges_.push_back({block_of_part_.back(), i});
@@ -133,7 +134,7 @@ class Attention {
     if (gathered(token)) {
       run_gathered(task, token, kv_head, thread);
     } else {
-      run_attention_task(cpu_, task, thread);
+      run_attention_task(cpu_, task, block.like_rows, thread);
     }
     if (block.parts == 1) return;
     for (int i = 0; i < block.rows; ++i) task.out[i][kv_.value_size] = task.log2_weight[i];
@@ -154,7 +155,7 @@ class Attention {
       task.end = std::min(kStretch, end - first);
       std::fill_n(task.visible, task.rows, task.end);
       gathering_->copy(token, kv_head, first, task.end, task.kv);
-      run_attention_task(cpu_, task, thread);
+      run_attention_task(cpu_, task, group_, thread);
       task.resumes = true;
     }
   }
@@ -235,9 +236,9 @@ int rows_per_attention_task(const Processor& cpu, int rows) {
   return std::min(48, round_up(divide_up(rows, divide_up(rows, 48)), 12));
 }
 
-void run_attention_task(const Processor& cpu, AttentionTask& task, int thread) {
+void run_attention_task(const Processor& cpu, AttentionTask& task, int like_rows, int thread) {
   task.workspace = cpu.workspace(thread);
-  const bool halves = cpu.kernels.rounds && task.rows >= 32 && task.kv.key_size % 32 == 0 &&
+  const bool halves = cpu.kernels.rounds && like_rows >= 32 && task.kv.key_size % 32 == 0 &&
                       task.kv.value_size % 32 == 0;
   (halves ? cpu.kernels.attention->attend_halves : cpu.kernels.attention->attend)(task);
 }

@@ -61,7 +61,8 @@ std::vector<Span> pieces_to_store(const KvCache&, const Batch&, std::span<const 
 
 // How many query rows of a KV head to give one AttentionTask, of `rows` in all.
 int rows_per_attention_task(const Processor&, int rows);
-void run_attention_task(const Processor&, AttentionTask&, int thread);
+// It rounds as suits a task of `like_rows`.
+void run_attention_task(const Processor&, AttentionTask&, int like_rows, int thread);
 
 // `queries` and `out` have a row for each of the spans' tokens, in their order, with each KV head's
 // group of heads side by side. `sinks` has a score for each head, or none.

@@ -151,7 +151,7 @@ class Expansion {
       }
       task.end = task.visible[task.rows - 1];
       std::copy_n(log2_weights_ + first, task.rows, task.log2_weight);
-      run_attention_task(step_.cpu, task, thread_);
+      run_attention_task(step_.cpu, task, task.rows, thread_);
       std::copy_n(task.log2_weight, task.rows, log2_weights_ + first);
     }
   }

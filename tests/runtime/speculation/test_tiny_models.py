@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from engine.checkpoint import open_checkpoint
-from engine.kernels.cpu import best_instruction_set
 from engine.models import build_decoder
+from engine.native import native
 from engine.placement.plan import Plan, ThreadPlan
 from engine.runtime.prefix_cache import PrefixCache
 from engine.runtime.recurrent_cache import RecurrentCache
@@ -56,10 +56,14 @@ def test_greedy_text_is_unchanged(tmp_path, family):
     assert 5 < totals.accepted_tokens < totals.drafted_tokens
 
 
-@pytest.mark.skipif(best_instruction_set() in ("amx", "plain"), reason="they round otherwise")
-def test_on_the_cpu_a_draft_changes_no_bit_of_the_logits(tmp_path):
-    # The down products have rows too long for one pass.
-    tiny = tiny_model("mixtral", num_local_experts=2, intermediate_size=5120, num_hidden_layers=1)
+@pytest.mark.parametrize("name", [name for name in native.instruction_sets() if name != "plain"])
+def test_on_the_cpu_a_draft_changes_no_bit_of_the_logits(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("WINDLASS_ISA", name)
+    # The down products have rows too long for one pass, and the draft has 32 query rows.
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 32}
+    tiny = tiny_model(
+        "mixtral", num_local_experts=2, intermediate_size=5120, num_hidden_layers=1, **heads
+    )
     model = tiny.write_gguf(tmp_path / "tiny.gguf", "Q8_0")
     runner, pages = ModelRunner(build_decoder(open_checkpoint(str(model))), PLAN), [0]
     runner.step([Span(range(20), 0, pages, 0)])
