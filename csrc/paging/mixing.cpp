@@ -1,6 +1,8 @@
 // A mixture whose experts are still arriving. It runs those that are here in the meantime.
 #include <algorithm>
+#include <map>
 
+#include "csrc/ops/products.h"
 #include "csrc/paging/pager.h"
 
 namespace windlass {
@@ -8,6 +10,19 @@ namespace {
 
 // Past this, the products of a whole layer are too large to keep.
 constexpr int kMostTokensOutOfOrder = 32;
+
+// Products would make a small step a large one, in which an expert with that many tokens rounds
+// otherwise.
+bool crowds_an_expert(Rows<const int32_t> experts) {
+  if (experts.count <= kMaxStreamTokens || experts.count > kSmallStep) return false;
+  std::map<int, int> tokens;
+  for (int token = 0; token < experts.count; ++token) {
+    for (const int id : std::span(experts[token], experts.width)) {
+      if (id >= 0 && ++tokens[id] > kMaxStreamTokens) return true;
+    }
+  }
+  return false;
+}
 
 // Some experts, for as long as they must stay in RAM.
 struct Group {
@@ -80,7 +95,7 @@ void mix_any_experts(Processor& cpu, Input x, const ExpertBank& bank, Rows<const
           "a mixture's routing and outputs must match its tokens");
   std::vector<int> left = routed_places(bank, experts);
   // An expert's own scale would be rounded into its product.
-  const bool in_order = x.count > kMostTokensOutOfOrder ||
+  const bool in_order = x.count > kMostTokensOutOfOrder || crowds_an_expert(experts) ||
                         std::ranges::any_of(left, [&](int at) { return bank[at].scale != 1; });
   std::optional<Products> products;
   while (!left.empty()) {

@@ -21,11 +21,12 @@ from engine.native import native
 EXPERTS, TOP_K, STEP = 16, 3, 64
 
 
-def write_experts(folder, down="Q8_0", size=256, count=EXPERTS):
+def write_experts(folder, down="Q8_0", size=256, count=EXPERTS, inner=None):
     """Each matrix starts somewhere inside a block of the disk, and the last ends with its file."""
     rng, projections = np.random.default_rng(sum(1 for _ in folder.iterdir())), []
-    for name in ("Q8_0", "Q8_0", down):
-        stored, _ = reference.random_tensor(folder, FORMATS[name], (count, size, size), rng)
+    wide = (inner or size, size)
+    for name, shape in (("Q8_0", wide), ("Q8_0", wide), (down, wide[::-1])):
+        stored, _ = reference.random_tensor(folder, FORMATS[name], (count, *shape), rng)
         stored.path.write_bytes(bytes(4064) + stored.path.read_bytes())
         projections.append(replace(stored, offset=4064).unstack())
     return ExpertWeights(*projections)
@@ -86,6 +87,16 @@ def test_any_steps_give_the_same_bits_whatever_else_the_pager_does(layers, whole
             paged.cache.limit(0 if event == "shrink" else 1 << 40)
         chosen = routing(tokens, seed)
         np.testing.assert_array_equal(paged.mix(chosen, layer), whole.mix(chosen, layer))
+
+
+def test_an_expert_that_a_small_step_crowds_rounds_the_same_when_it_comes_first(tmp_path):
+    """Only rows this long round otherwise in a large step."""
+    long = [write_experts(tmp_path, size=5120, inner=32)]
+    paged, whole = Layers(long, 0.0), Layers(long, None)
+    for tokens in (4, 5, 8):
+        paged.mix([[15] * TOP_K])
+        chosen = [[token, token + 6, 15] for token in range(tokens)]
+        np.testing.assert_array_equal(paged.mix(chosen), whole.mix(chosen))
 
 
 def test_a_large_matrix_is_read_in_parts(tmp_path):
