@@ -2,7 +2,9 @@
 
 import json
 import os
-import tempfile
+import secrets
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from engine.checkpoint.files import MAX_HEADER_BYTES, read_text
@@ -75,12 +77,14 @@ def _read_json(path: Path) -> object:
 
 
 def _write_atomically(path: Path, data: bytes) -> None:
-    descriptor, name = tempfile.mkstemp(dir=path.parent, suffix=".saving")
+    # On Windows, `tempfile` tries other names for hours in a folder that refuses new files.
+    draft = path.parent / f"{secrets.token_hex(8)}.saving"
     try:
-        with os.fdopen(descriptor, "wb") as file:
+        with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
             file.write(data)
             file.flush()
-            os.fsync(descriptor)
-        Path(name).replace(path)
+            os.fsync(file.fileno())
+        draft.replace(path)
     finally:
-        Path(name).unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()

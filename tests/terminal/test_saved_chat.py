@@ -1,5 +1,7 @@
 import json
 import os
+import tempfile
+from types import SimpleNamespace
 
 import pytest
 
@@ -57,3 +59,18 @@ def test_a_failed_write_leaves_the_earlier_chat(tmp_path, monkeypatch):
         saved_chat.save(path, [])
     assert saved_chat.load(path) == MESSAGES
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_folder_that_refuses_new_files_is_tried_once(tmp_path, monkeypatch):
+    """Windows calls such a folder writable, so `tempfile` takes the refusal for a name in use."""
+    tries = []
+
+    def refuse(path, *_, **__):
+        tries.append(path)
+        assert len(tries) == 1
+        raise PermissionError(13, "Permission denied", path)
+
+    monkeypatch.setattr(os, "open", refuse)
+    monkeypatch.setattr(tempfile, "_os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+    with pytest.raises(PermissionError):
+        saved_chat.save(tmp_path / "chat.json", MESSAGES)
