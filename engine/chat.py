@@ -13,7 +13,7 @@ from engine.settings import (
     add_loading_flags,
     read_loading_flags,
 )
-from engine.terminal.entry import Parser, run
+from engine.terminal.entry import Parser, run, stdin_is_terminal
 from engine.terminal.following import follow_unless_leading
 from engine.terminal.status import Status
 
@@ -55,7 +55,7 @@ def main() -> None:
 
     options = options_from_flags(flags)
     prompt = flags.prompt
-    if prompt is None and not (sys.stdin and sys.stdin.isatty()):
+    if prompt is None and not stdin_is_terminal():
         prompt = read_piped_input()
     if prompt is not None and not prompt.strip():
         raise EngineError("The prompt is empty. Pass --prompt TEXT, or run in a terminal to chat.")

@@ -42,8 +42,7 @@ def run(main: Callable[[], int | None]) -> NoReturn:
         print(file=sys.stderr)
         status = INTERRUPTED
     except OSError as error:
-        # Windows reports a write to a closed pipe as EINVAL.
-        if error.errno in (errno.EPIPE, errno.EINVAL) and error.filename is None:
+        if _is_closed_pipe(error):
             status = PIPE_CLOSED
         else:
             print(f"error: {harmless(str(error))}", file=sys.stderr)
@@ -51,3 +50,14 @@ def run(main: Callable[[], int | None]) -> NoReturn:
         # Python flushes stdout as it exits, and would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(status)
+
+
+def stdin_is_terminal() -> bool:
+    """Windows's NUL claims to be one, but no terminal can seek."""
+    return bool(sys.stdin and sys.stdin.isatty() and not sys.stdin.seekable())
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    # Windows's C library calls it EINVAL. So does Python most errors of Windows's own.
+    from_c_library = error.errno == errno.EINVAL and getattr(error, "winerror", None) is None
+    return error.filename is None and (error.errno == errno.EPIPE or from_c_library)

@@ -14,6 +14,7 @@ from tests.end_to_end.programs import (
     CPU,
     PATIENCE,
     await_end,
+    command,
     environment,
     finish,
     run,
@@ -59,6 +60,14 @@ def test_a_reply_that_fills_the_context_says_so(model):
     result = run("chat", model, "--prompt", "hi", "--context", 64, "--temperature", 0, *CPU)
     assert result.status == 0
     assert "context is full" in result.err
+
+
+def test_the_null_device_is_no_terminal(model):
+    chat = command("chat", model, *CPU)
+    streams = {"stdin": subprocess.DEVNULL, "capture_output": True}
+    result = subprocess.run(chat, env=environment(), timeout=PATIENCE, check=False, **streams)
+    assert result.returncode == 1
+    assert b"The prompt is empty" in result.stderr
 
 
 def endless_reply(model):
