@@ -27,8 +27,9 @@ from engine.checkpoint.safetensors_set import (
     weight_files,
 )
 from engine.checkpoint.shards import listing, shard_names
-from engine.checkpoint.transfer import Progress, RemoteFile, hub_failure, size_text
+from engine.checkpoint.transfer import Progress, RemoteFile, hub_failure, size_text, snapshot_in
 from engine.errors import EngineError
+from engine.native import native
 from engine.weights import StoredTensor
 
 _SETTINGS = (
@@ -74,7 +75,7 @@ def download_settings(repo: str, on_status: Callable[[str], None]) -> Path:
     on_status(f"Looking up {repo} on Hugging Face")
     commit, files = _list_files(repo)
     _fetch_all([files[name] for name in _settings_among(files)], _storage(repo), on_status)
-    return _storage(repo) / "snapshots" / commit
+    return snapshot_in(_storage(repo), commit)
 
 
 def download(
@@ -87,7 +88,7 @@ def download(
     on_status(f"Looking up {repo} on Hugging Face")
     commit, files = _list_files(repo)
     storage = _storage(repo)
-    snapshot = storage / "snapshots" / commit
+    snapshot = snapshot_in(storage, commit)
 
     def fetch(names: list[str]) -> None:
         if absent := [name for name in names if name not in files]:
@@ -124,9 +125,8 @@ def _snapshots(repo: str) -> list[Path]:
     storage = _storage(repo)
     ref = storage / "refs" / "main"
     main = ref.read_text(errors="replace").strip() if ref.is_file() else None
-    return sorted(
-        storage.glob("snapshots/*"), key=lambda path: (path.name != main, -path.stat().st_mtime)
-    )
+    snapshots = (snapshot_in(storage, path.name) for path in storage.glob("snapshots/*"))
+    return sorted(snapshots, key=lambda path: (path.name != main, -path.stat().st_mtime))
 
 
 def _settings_among(names: Collection[str]) -> list[str]:
@@ -148,7 +148,8 @@ def _remote_tensors(file: RemoteFile) -> list[StoredTensor]:
 
 
 def _storage(repo: str) -> Path:
-    return Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo.replace('/', '--')}"
+    folder = Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo.replace('/', '--')}"
+    return native.without_length_limit(folder)
 
 
 def _is_safetensors(names: Collection[str]) -> bool:

@@ -15,6 +15,7 @@ from typing import BinaryIO
 from huggingface_hub import constants
 
 from engine.errors import EngineError
+from engine.native import native
 
 # The hub's CDN does not send the largest files in one response.
 RANGE_BYTES = 1 << 30
@@ -25,6 +26,10 @@ _REPORT_EVERY = 0.25
 
 def size_text(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def snapshot_in(storage: Path, commit: str) -> Path:
+    return native.without_length_limit(storage / "snapshots" / commit)
 
 
 class Progress:
@@ -97,7 +102,7 @@ class RemoteFile:
             lock.release()
 
     def _target(self, storage: Path) -> Path:
-        return storage / "snapshots" / self.commit / self.name
+        return snapshot_in(storage, self.commit) / self.name
 
     def _partial(self, storage: Path) -> Path:
         # Named by content, so that a new commit of the same weights still resumes.

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -141,6 +142,17 @@ def test_one_quantisation_is_downloaded_then_used_offline(hub, ggufs, monkeypatc
     hub.requests.clear()
     assert open_checkpoint(f"{REPO}:Q8_0").path == checkpoint.path
     assert hub.requests == []
+
+
+@pytest.mark.skipif(os.name != "nt", reason="only Windows limits paths so")
+@pytest.mark.parametrize("length", [130, 230])
+def test_long_paths_in_the_cache_are_spelled_as_windows_needs(hub, tmp_path, monkeypatch, length):
+    """Wine would open them in any spelling."""
+    cache = str(tmp_path / "c").ljust(length, "c")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", cache)
+    tiny_model().write_gguf(hub.folder / f"{'m' * 60}.gguf")
+    for _ in ("downloaded", "cached"):
+        assert str(open_checkpoint(REPO).path).startswith(f"\\\\?\\{cache}")
 
 
 def test_safetensors_take_only_the_needed_files(hub):
