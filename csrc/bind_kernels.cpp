@@ -121,20 +121,10 @@ void bind_program(nb::module_& module) {
             });
           },
           "source"_array, "out"_array)
-      .def(
-          "take_rows",
-          [](Program& program, InArray x, Indices chosen, OutArray out) {
-            program.ops.emplace_back(
-                [=](Processor& cpu) { take_rows(cpu, rows(x), span(chosen), rows(out)); });
-          },
-          "x"_array, "rows"_array, "out"_array)
-      .def(
-          "rms_norm",
-          [](Program& program, InArray x, Array<const float, 1> weight, float eps, OutArray out) {
-            program.ops.emplace_back(
-                [=](Processor& cpu) { rms_norm(cpu, rows(x), span(weight), eps, rows(out)); });
-          },
-          "x"_array, "weight"_array, "eps"_a, "out"_array)
+      .def("take_rows", record<take_rows, InArray, Indices, OutArray>, "x"_array, "rows"_array,
+           "out"_array)
+      .def("rms_norm", record<rms_norm, InArray, FloatVector, float, OutArray>, "x"_array,
+           "weight"_array, "eps"_a, "out"_array)
       .def(
           "linear",
           [](Program& program, InArray x, std::vector<HeldMatrix> held, OptionalVector bias,
@@ -155,21 +145,9 @@ void bind_program(nb::module_& module) {
             });
           },
           "x"_array, "gate"_a, "up"_a, "activation"_a, "out"_array)
-      .def(
-          "add_normed",
-          [](Program& program, OutArray x, Array<const float, 1> weight, float eps, float scale,
-             OutArray out) {
-            program.ops.emplace_back([=](Processor& cpu) {
-              add_normed(cpu, rows(x), span(weight), eps, scale, rows(out));
-            });
-          },
-          "x"_array, "weight"_array, "eps"_a, "scale"_a, "out"_array)
-      .def(
-          "soft_cap",
-          [](Program& program, OutArray x, float cap) {
-            program.ops.emplace_back([=](Processor& cpu) { soft_cap(cpu, rows(x), cap); });
-          },
-          "x"_array, "cap"_a)
+      .def("add_normed", record<add_normed, OutArray, FloatVector, float, float, OutArray>,
+           "x"_array, "weight"_array, "eps"_a, "scale"_a, "out"_array)
+      .def("soft_cap", record<soft_cap, OutArray, float>, "x"_array, "cap"_a)
       .def(
           "attention",
           [](Program& program, OutArray qkv, int queries, int kv_heads, int size, float scale,
@@ -178,15 +156,13 @@ void bind_program(nb::module_& module) {
              std::array<int, 2> rotary, std::array<int, 2> cache_bits, Array<Half, 2> kv,
              Indices index, Indices sequence, Array<const int32_t, 2> page_table, InArray rotation,
              std::optional<Array<const int32_t, 2>> selected, int selected_group, OutArray out) {
-            require(rotary[0] >= 0 && rotary[1] >= 0 &&
-                        size_t(rotary[0]) + rotary[1] <= rotation.shape(1),
-                    "the heads' angles must lie within the batch's");
+            angles(rotation, rotary[0], rotary[1]);  // to refuse it now
             program.ops.emplace_back([=](Processor& cpu) {
               const Heads heads{queries,          kv_heads,        size,      scale,  interleaved,
                                 span(query_norm), span(key_norm),  eps,       window, span(sinks),
                                 norms_values,     keys_are_values, cache_bits};
               const Batch batch{span(index),      span(sequence),
-                                rows(page_table), rows(rotation).columns(rotary[0], rotary[1]),
+                                rows(page_table), angles(rotation, rotary[0], rotary[1]),
                                 rows(selected),   selected_group};
               attention(cpu, rows(qkv), heads, rows(kv), batch, rows(out));
             });
@@ -199,7 +175,7 @@ void bind_program(nb::module_& module) {
       .def(
           "latent_attention",
           [](Program& program, OutArray queries, OutArray latents, std::array<int, 5> sizes,
-             float scale, bool interleaved, Array<const float, 1> norm, float eps, HeldMatrix keys,
+             float scale, bool interleaved, FloatVector norm, float eps, HeldMatrix keys,
              HeldMatrix values, std::array<int, 2> cache_bits, Array<Half, 2> kv, Indices index,
              Indices sequence, Array<const int32_t, 2> page_table, InArray rotation,
              std::optional<Array<const int32_t, 2>> selected, int selected_group, OutArray out) {
@@ -221,9 +197,9 @@ void bind_program(nb::module_& module) {
       .def(
           "delta_rule",
           [](Program& program, InArray projected, std::array<int, 3> sizes, bool tiled,
-             std::array<Array<const float, 1>, 4> vectors, float eps, bool sigmoid_gates,
-             float least_decay, std::optional<InArray> gates, std::optional<InArray> times,
-             OutArray states, Array<const int32_t, 2> passes, OutArray mixed, OutArray out) {
+             std::array<FloatVector, 4> vectors, float eps, bool sigmoid_gates, float least_decay,
+             std::optional<InArray> gates, std::optional<InArray> times, OutArray states,
+             Array<const int32_t, 2> passes, OutArray mixed, OutArray out) {
             program.ops.emplace_back([=](Processor& cpu) {
               const auto& [taps, rates, bias, norm] = vectors;
               const DeltaHeads heads{sizes[0],   sizes[1],      sizes[2],   tiled,
@@ -239,7 +215,7 @@ void bind_program(nb::module_& module) {
           "passes"_array, "mixed"_array, "out"_array)
       .def(
           "norm_parts",
-          [](Program& program, OutArray x, std::vector<Array<const float, 1>> held, float eps) {
+          [](Program& program, OutArray x, std::vector<FloatVector> held, float eps) {
             std::vector<Vector> weights;
             for (const auto& each : held) weights.push_back(span(each));
             program.ops.emplace_back([=, held = std::move(held)](Processor& cpu) {
@@ -247,13 +223,7 @@ void bind_program(nb::module_& module) {
             });
           },
           "x"_array, "weights"_array, "eps"_a)
-      .def(
-          "sigmoid_gate",
-          [](Program& program, InArray gates, OutArray x) {
-            program.ops.emplace_back(
-                [=](Processor& cpu) { sigmoid_gate(cpu, rows(gates), rows(x)); });
-          },
-          "gates"_array, "x"_array)
+      .def("sigmoid_gate", record<sigmoid_gate, InArray, OutArray>, "gates"_array, "x"_array)
       .def(
           "route",
           [](Program& program, InArray logits, bool normalise, bool sigmoid, OptionalVector bias,
@@ -281,12 +251,7 @@ void bind_program(nb::module_& module) {
           },
           "x"_array, "bank"_a, "experts"_array, "weights"_array, "first_choice"_a, "choices"_a,
           "scale"_a, "out"_array, nb::keep_alive<1, 3>())
-      .def(
-          "add",
-          [](Program& program, InArray x, OutArray out) {
-            program.ops.emplace_back([=](Processor& cpu) { add(cpu, rows(x), rows(out)); });
-          },
-          "x"_array, "out"_array)
+      .def("add", record<add, InArray, OutArray>, "x"_array, "out"_array)
       .def(
           "clear",
           [](Program& program, OutArray out) {

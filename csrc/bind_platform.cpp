@@ -139,8 +139,6 @@ void bind_machine(nb::module_& module) {
       .def_ro("commit_limit", &Limits::commit_limit)
       .def_ro("commit_available", &Limits::commit_available);
   module.def("limits", limits);
-
-  module.def("opt_out_of_power_throttling", opt_out_of_power_throttling);
 }
 
 void bind_children(nb::module_& module) {

@@ -20,7 +20,8 @@ using Array = nb::ndarray<nb::numpy, T, nb::ndim<kAxes>, nb::c_contig, nb::devic
 using InArray = Array<const float, 2>;
 using OutArray = Array<float, 2>;
 using Indices = Array<const int32_t, 1>;
-using OptionalVector = std::optional<Array<const float, 1>>;
+using FloatVector = Array<const float, 1>;
+using OptionalVector = std::optional<FloatVector>;
 
 consteval auto operator""_array(const char* name, size_t) { return nb::arg(name).noconvert(); }
 
@@ -39,6 +40,12 @@ inline Vector span(const OptionalVector& array) { return array ? span(*array) : 
 template <class T>
 Rows<T> rows(const std::optional<Array<T, 2>>& array) {
   return array ? rows(*array) : Rows<T>{};
+}
+
+inline Input angles(const InArray& rotation, int first, int count) {
+  require(first >= 0 && count >= 0 && size_t(first) + count <= rotation.shape(1),
+          "the heads' angles must lie within the batch's");
+  return rows(rotation).columns(first, count);
 }
 
 // These two hold the arrays that their matrices point into.
@@ -60,3 +67,20 @@ struct Program {
   Processor& cpu;
   std::vector<std::function<void(Processor&)>> ops{};
 };
+
+template <class T>
+auto as_argument(const T& given) {
+  if constexpr (std::is_arithmetic_v<T>) {
+    return given;
+  } else if constexpr (requires { rows(given); }) {
+    return rows(given);
+  } else {
+    return span(given);
+  }
+}
+
+// Appends an op that takes just these numbers and arrays.
+template <auto kOp, class... Given>
+void record(Program& program, Given... given) {
+  program.ops.emplace_back([=](Processor& cpu) { kOp(cpu, as_argument(given)...); });
+}

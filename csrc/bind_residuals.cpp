@@ -6,7 +6,6 @@
 
 namespace {
 
-using FloatVector = Array<const float, 1>;
 // A layer's input, its result and the streams' shares of that.
 using StartArrays = std::array<OutArray, 3>;
 
@@ -27,21 +26,10 @@ void bind_residuals(nb::module_& module) {
       "processor"_a, "files"_a, "which"_array, "offsets"_array, "out"_array, WithoutGil());
 
   nb::borrow<nb::class_<Program>>(nb::type<Program>())
-      .def(
-          "norm_runs",
-          [](Program& program, InArray x, int runs, FloatVector weight, float eps, OutArray out) {
-            program.ops.emplace_back([=](Processor& cpu) {
-              norm_runs(cpu, rows(x), runs, span(weight), eps, rows(out));
-            });
-          },
-          "x"_array, "runs"_a, "weight"_array, "eps"_a, "out"_array)
-      .def(
-          "take_columns",
-          [](Program& program, InArray x, int first, float silu_scale, OutArray out) {
-            program.ops.emplace_back(
-                [=](Processor& cpu) { take_columns(cpu, rows(x), first, silu_scale, rows(out)); });
-          },
-          "x"_array, "first"_a, "silu_scale"_a, "out"_array)
+      .def("norm_runs", record<norm_runs, InArray, int, FloatVector, float, OutArray>, "x"_array,
+           "runs"_a, "weight"_array, "eps"_a, "out"_array)
+      .def("take_columns", record<take_columns, InArray, int, float, OutArray>, "x"_array,
+           "first"_a, "silu_scale"_a, "out"_array)
       .def(
           "blend",
           [](Program& program, OutArray normed, InArray gates, InArray logits, StartArrays start,
@@ -64,13 +52,8 @@ void bind_residuals(nb::module_& module) {
           },
           "streams"_array, "logits"_array, "count"_a, "rounds"_a, "eps"_a, "vectors"_array,
           "norm_eps"_a, "start"_array, "echo"_a)
-      .def(
-          "spread",
-          [](Program& program, InArray result, InArray shares, OutArray streams) {
-            program.ops.emplace_back(
-                [=](Processor& cpu) { spread(cpu, rows(result), rows(shares), rows(streams)); });
-          },
-          "result"_array, "shares"_array, "streams"_array)
+      .def("spread", record<spread, InArray, InArray, OutArray>, "result"_array, "shares"_array,
+           "streams"_array)
       .def(
           "add_ngrams",
           [](Program& program, InArray projected, std::array<FloatVector, 4> vectors, int dilation,

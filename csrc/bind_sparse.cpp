@@ -6,12 +6,6 @@
 
 namespace {
 
-Input angles(const InArray& rotation, int first, int count) {
-  require(first >= 0 && count >= 0 && size_t(first) + count <= rotation.shape(1),
-          "the heads' angles must lie within the batch's");
-  return rows(rotation).columns(first, count);
-}
-
 // One layer's pooled keys, as a step sees them.
 struct HeldKeys {
   std::array<int, 4> sizes;
@@ -69,9 +63,9 @@ void bind_sparse(nb::module_& module) {
       .def(
           "compressed_attention",
           [](Program& program, OutArray queries, OutArray own_rows, std::array<int, 4> sizes,
-             float scale, std::array<Array<const float, 1>, 2> vectors, float eps,
-             Array<Half, 2> states, Array<const int32_t, 2> passes, std::optional<HeldKeys> keys,
-             Indices index, Indices sequence, Array<const int32_t, 2> page_table, InArray rotation,
+             float scale, std::array<FloatVector, 2> vectors, float eps, Array<Half, 2> states,
+             Array<const int32_t, 2> passes, std::optional<HeldKeys> keys, Indices index,
+             Indices sequence, Array<const int32_t, 2> page_table, InArray rotation,
              std::optional<Array<const int32_t, 2>> selected, OutArray out) {
             program.ops.emplace_back([=](Processor& cpu) {
               const auto [count, window, first_angle, turned] = sizes;

@@ -1,23 +1,14 @@
 // Copies of weights on their way to a GPU.
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
 
-#include "csrc/bindings.h"
-#include "csrc/ops/ops.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
-using namespace windlass;
+#include "csrc/bind_program.h"
 
 namespace {
 
-template <class T>
-using ByteArray = nb::ndarray<nb::numpy, T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
-void concatenate(Processor& cpu, const std::vector<ByteArray<const uint8_t>>& parts,
-                 const ByteArray<uint8_t>& out) {
+void concatenate(Processor& cpu, const std::vector<Array<const uint8_t, 1>>& parts,
+                 const Array<uint8_t, 1>& out) {
   constexpr size_t kTaskBytes = 128 << 10;
   struct Task {
     const uint8_t* from;
@@ -42,6 +33,6 @@ void concatenate(Processor& cpu, const std::vector<ByteArray<const uint8_t>>& pa
 }  // namespace
 
 void bind_staging(nb::module_& module) {
-  module.def("concatenate", &concatenate, "processor"_a, "parts"_a, nb::arg("out").noconvert(),
+  module.def("concatenate", &concatenate, "processor"_a, "parts"_a, "out"_array,
              "Copy the parts end to end to the start of `out`, on all of the pool's threads.");
 }

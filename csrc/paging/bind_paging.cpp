@@ -25,6 +25,11 @@ Places& checked(const PagedLayer& layer, Places& places) {
   return places;
 }
 
+template <auto kMethod>
+void with_places(PagedLayer& layer, Places places) {
+  (layer.pager.*kMethod)(layer, checked(layer, places));
+}
+
 // Every token's first choice, then every token's second: the likeliest come first.
 Places by_rank(const ExpertBank& bank, Rows<const int32_t> ids) {
   Places places;
@@ -88,28 +93,15 @@ void bind_layer(nb::module_& module) {
             layer.pager.set_worth(layer, span(by_id));
           },
           "by_id"_a)
-      .def(
-          "want",
-          [](PagedLayer& layer, Places places) { layer.pager.want(layer, checked(layer, places)); },
-          "places"_a)
-      .def(
-          "guess",
-          [](PagedLayer& layer, Places places) {
-            layer.pager.guess(layer, checked(layer, places));
-          },
-          "places"_a)
+      .def("want", with_places<&Pager::want>, "places"_a)
+      .def("guess", with_places<&Pager::guess>, "places"_a)
       .def(
           "take",
           [](PagedLayer& layer, Places places) {
             return layer.pager.take(layer, checked(layer, places), false);
           },
           "places"_a, WithoutGil())
-      .def(
-          "release",
-          [](PagedLayer& layer, Places places) {
-            layer.pager.release(layer, checked(layer, places));
-          },
-          "places"_a)
+      .def("release", with_places<&Pager::release>, "places"_a)
       .def(
           "matrices",
           [](const PagedLayer& layer, int place) {
