@@ -1,6 +1,6 @@
 // Products with many tokens for blocks of 256 weights, on AVX-512. A block is rounded to bytes with
 // one scale while it is unpacked, so that its groups' scales and offsets cost the micro-kernel
-// nothing. That is a tenth of the error that 4-bit weights already have.
+// nothing. docs/cpu.md has what that costs in accuracy.
 #pragma once
 
 #include "csrc/isa/tiles.h"

@@ -34,6 +34,7 @@ struct Prefetcher {
 // With kCentred there are no offsets: a level of 128 is zero, or else levels are signed.
 template <int kLargest, int kParts, bool kCentred>
 struct IntegerTile {
+  static_assert(!kCentred || kParts == 1);
   static constexpr int kColumns = kTileBytes / kTileRows;
   static constexpr int kTokens = !kTuned ? 1 : kRegisters == 32 ? 6 : 4;
   static constexpr int kSteps = kGroupWords / kParts;
