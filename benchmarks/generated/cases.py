@@ -46,6 +46,11 @@ CASES = {
     "qwen4-exp": Case("qwen4exp", 16, 2560, 24, 248320, 512, 640, Q.Q8_0, Q.Q4_K, (Q.Q5_0,), 10),
     # One dense and seven MoE layers of glm5_next.
     "glm5-next": Case("glm5-next", 8, 4096, 64, 154880, 288, 2048, Q.Q8_0, Q.Q4_K, (Q.Q4_K,)),
+    # One dense and nine MoE layers of GLM-4.6, and ten layers of MiniMax-M2, Q4_K_M.
+    "glm4-moe": Case("glm4moe", 10, 5120, 96, 151552, 160, 1536, Q.Q4_K, Q.Q4_K, (Q.Q6_K, Q.Q4_K)),
+    "minimax-m2": Case(
+        "minimax-m2", 10, 3072, 48, 200064, 256, 1536, Q.Q4_K, Q.Q4_K, (Q.Q6_K, Q.Q4_K)
+    ),
     # One dense and twelve MoE layers of DeepSeek-R1, UD-IQ1_S.
     "r1-iq1": Case(
         "deepseek2",

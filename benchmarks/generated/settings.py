@@ -19,6 +19,26 @@ def add_gpt_oss_settings(w: gguf.GGUFWriter, case: Case) -> None:
     w.add_rope_scaling_orig_ctx_len(4096)
 
 
+def add_half_rotated_heads(w: gguf.GGUFWriter, base: float) -> None:
+    w.add_head_count_kv(8)
+    w.add_key_length(128)
+    w.add_value_length(128)
+    w.add_rope_dimension_count(64)
+    w.add_rope_freq_base(base)
+
+
+def add_glm4_settings(w: gguf.GGUFWriter, case: Case) -> None:
+    add_half_rotated_heads(w, 1e6)
+    w.add_feed_forward_length(12288)
+    add_deepseek_mixture(w)
+
+
+def add_minimax_settings(w: gguf.GGUFWriter, case: Case) -> None:
+    add_half_rotated_heads(w, 5e6)
+    w.add_feed_forward_length(case.expert_ff)
+    w.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+
+
 def add_gemma_settings(w: gguf.GGUFWriter, case: Case) -> None:
     w.add_feed_forward_length(2112)
     w.add_head_count_kv([8 if slides else 2 for slides in gemma_slides(case)])
@@ -145,6 +165,8 @@ def add_v4_settings(w: gguf.GGUFWriter, case: Case) -> None:
 
 OWN_SETTINGS = {
     "gpt-oss": add_gpt_oss_settings,
+    "glm4moe": add_glm4_settings,
+    "minimax-m2": add_minimax_settings,
     "gemma4": add_gemma_settings,
     "qwen4exp": add_qwen4_settings,
     "deepseek4": add_v4_settings,
@@ -202,6 +224,10 @@ def add_hyperparameters(w: gguf.GGUFWriter, case: Case) -> None:
     w.add_kv_lora_rank(512)
     w.add_rope_dimension_count(64)
     w.add_rope_freq_base(1e4)
+    add_deepseek_mixture(w)
+
+
+def add_deepseek_mixture(w: gguf.GGUFWriter) -> None:
     w.add_leading_dense_block_count(1)
     w.add_expert_shared_count(1)
     w.add_expert_weights_scale(2.5)

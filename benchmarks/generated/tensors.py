@@ -209,6 +209,43 @@ def gpt_oss_block(case: Case, p: str, layer: int) -> Iterator[Tensor]:
         yield floats(f"{p}{role}.bias", rng.normal(0, 0.03, shape))
 
 
+def attention_of_eight_keys(case: Case, p: str) -> Iterator[Tensor]:
+    d, t, width = case.hidden, case.dense_type, case.heads * 128
+    yield matrix(p + "attn_q.weight", (width, d), t)
+    yield matrix(p + "attn_k.weight", (1024, d), t)
+    yield matrix(p + "attn_v.weight", (1024, d), Q.Q6_K)
+    yield matrix(p + "attn_output.weight", (d, width), t, 0.2)
+
+
+def biased_mixture(case: Case, p: str, layer: int) -> Iterator[Tensor]:
+    d, e, down = case.hidden, case.experts, case.down_types[layer % len(case.down_types)]
+    yield floats(p + "ffn_gate_inp.weight", rng.standard_normal((e, d)) / d**0.5)
+    yield floats(p + "exp_probs_b.bias", rng.normal(0, 0.005, e))
+    yield from mlp(p, "_exps", (e,), d, case.expert_ff, case.gate_up_type, down, 0.4)
+
+
+def glm4_block(case: Case, p: str, layer: int) -> Iterator[Tensor]:
+    d, t = case.hidden, case.dense_type
+    yield from attention_of_eight_keys(case, p)
+    for role, rows in ("q", case.heads * 128), ("k", 1024), ("v", 1024):
+        yield floats(f"{p}attn_{role}.bias", rng.normal(0, 0.2, rows))
+    for role, size in ("attn_q_norm", 128), ("attn_k_norm", 128), ("post_attention_norm", d):
+        yield norm(p + role, size)
+    if layer:
+        yield from biased_mixture(case, p, layer)
+        yield from mlp(p, "_shexp", (), d, case.expert_ff, t, t, 0.2)
+    else:
+        yield from mlp(p, "", (), d, 12288, t, t, 0.2)
+
+
+def minimax_block(case: Case, p: str, layer: int) -> Iterator[Tensor]:
+    yield from attention_of_eight_keys(case, p)
+    yield norm(p + "attn_q_norm", case.heads * 128)
+    yield norm(p + "attn_k_norm", 1024)
+    yield norm(p + "ffn_norm", case.hidden)
+    yield from biased_mixture(case, p, layer)
+
+
 def gemma_block(case: Case, p: str, layer: int) -> Iterator[Tensor]:
     d, t, e, ff = case.hidden, case.dense_type, case.experts, case.expert_ff
     slides, down = gemma_slides(case)[layer], case.down_types[layer % len(case.down_types)]
@@ -235,6 +272,8 @@ def gemma_block(case: Case, p: str, layer: int) -> Iterator[Tensor]:
 # Families that write all of a block but its first norm.
 OWN_BLOCKS = {
     "gpt-oss": gpt_oss_block,
+    "glm4moe": glm4_block,
+    "minimax-m2": minimax_block,
     "gemma4": gemma_block,
     "qwen4exp": qwen4_block,
     "deepseek4": v4_block,
