@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from engine.kernels.ops import SMALL_STEP
 from engine.layers.decoder import Decoder
 from engine.placement.footprint import (
     GRAPH_BYTES,
@@ -11,16 +10,8 @@ from engine.placement.footprint import (
     kv_bytes,
     worker_footprint,
 )
-from engine.placement.plan import Plan
+from engine.placement.plan import Plan, drafter_plan
 from engine.placement.working_memory import working_memory
-
-_STEP_TOKENS = 512
-
-
-def drafter_plan(plan: Plan) -> Plan:
-    """A head's steps have two rows of input for each token, which must fit the model's step."""
-    tokens = min(_STEP_TOKENS, max(plan.step_tokens // 2, 1))
-    return replace(plan, step_tokens=tokens, step_outputs=SMALL_STEP, step_sequences=SMALL_STEP)
 
 
 def draft_footprint(decoder: Decoder, plan: Plan) -> Footprint:

@@ -8,7 +8,7 @@ from engine.kernels.gpu.workspace import CPU_ROW_BYTES
 from engine.kernels.ops import PAGE_TOKENS
 from engine.layers.decoder import Block, Decoder
 from engine.placement.machine import Card
-from engine.placement.plan import Plan
+from engine.placement.plan import Plan, drafter_plan
 from engine.placement.sizes import GIB, MIB
 from engine.placement.team import Team
 from engine.placement.windows import parked_bytes, spared_vram
@@ -100,10 +100,16 @@ def _worker_memory(part: Decoder, on_cpu: Sequence[Block], plan: Plan) -> int:
 
 
 def pinned_for_steps(part: Decoder, plan: Plan) -> int:
-    """A GPU rank's inputs and results, and its rings for weights and KV on their way."""
+    """A GPU rank's inputs and results, and its rings for weights and KV on their way.
+
+    A step's resulting rows go to the next rank, or else to a prediction head.
+    """
     floats = 2 * plan.step_tokens * part.residual_size + plan.step_outputs * part.vocabulary_size
     floats += plan.step_tokens * part.hidden_size * (part.vision.levels if part.vision else 0)
     floats += plan.step_tokens * sum(b.ngrams.embedded_size for b in part.blocks if b.ngrams)
+    if part.predictor:
+        own = drafter_plan(plan)
+        floats += (2 * own.step_tokens + own.step_outputs) * part.predictor.residual_size
     rings = STAGING_BYTES + (CPU_ROW_BYTES if plan.gpu and plan.gpu.caches else 0)
     return 4 * floats + part.state_bytes + rings
 

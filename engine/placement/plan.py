@@ -1,8 +1,10 @@
 """What lives where: the planner's result, and all that a worker needs to load a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from engine.kernels.ops import pages_for
+from engine.kernels.ops import SMALL_STEP, pages_for
+
+_DRAFTER_STEP_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,12 @@ class Plan:
     def environment(self) -> dict[str, str]:
         """Variables that the worker sets before its first use of CUDA."""
         return only_card(self.gpu.uuid) if self.gpu and self.gpu.uuid else {}
+
+
+def drafter_plan(plan: Plan) -> Plan:
+    """A head's steps have two rows of input for each token, which must fit the model's step."""
+    tokens = min(_DRAFTER_STEP_TOKENS, max(plan.step_tokens // 2, 1))
+    return replace(plan, step_tokens=tokens, step_outputs=SMALL_STEP, step_sequences=SMALL_STEP)
 
 
 def only_card(uuid: str) -> dict[str, str]:

@@ -12,6 +12,7 @@ from engine.layers.decoder import Block, Decoder, Head, Rotary
 from engine.layers.delta_net import DeltaNet
 from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
 from engine.layers.ngrams import NgramEmbedding, NgramHash
+from engine.layers.predictor import Predictor
 from engine.placement.machine import (
     Card,
     CardSpeed,
@@ -118,6 +119,14 @@ def streamed(blocks=48, experts=512, **options):
     blocks[1] = replace(blocks[1], ngrams=ngrams)
     head = replace(plain.head, norm=norm, connection=last)
     return replace(plain, blocks=tuple(blocks), head=head, streams=4)
+
+
+def with_head(decoder):
+    """A prediction head like its last block, which takes all its streams."""
+    size, ending = decoder.hidden_size, decoder.head
+    norm, joining = Norm(tensor(size, format="F32"), 1e-6), tensor(size, size)
+    head = Predictor(norm, joining, norm, joining, ending.norm, decoder.streams, ending.connection)
+    return replace(decoder, blocks=(*decoder.blocks, replace(decoder.blocks[-1], predictor=head)))
 
 
 def cpu(p_cores=8, e_cores=0, smt=2, nodes=1, quota=None):

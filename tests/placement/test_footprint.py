@@ -4,13 +4,25 @@ from functools import partial
 
 import pytest
 
+from engine.placement.footprint import pinned_for_steps
+from engine.placement.plan import GpuPlan, Plan, ThreadPlan
 from engine.placement.planner import Request, place
 from engine.placement.sizes import MIB
+from engine.placement.team import Team
 from engine.runtime.inputs import StepShape
 from engine.runtime.relay import TeamMemory
 from engine.runtime.runner import ModelRunner
 from engine.runtime.step import Span
-from tests.placement.described import WEIGHTS, card, geforce, hybrid, machine, model, streamed
+from tests.placement.described import (
+    WEIGHTS,
+    card,
+    geforce,
+    hybrid,
+    machine,
+    model,
+    streamed,
+    with_head,
+)
 
 pytestmark = pytest.mark.triton
 DECODER = model(blocks=3, experts=8, dense_first=1, vocabulary=4000)
@@ -68,3 +80,11 @@ def test_so_does_that_of_a_rank_with_an_uneven_share(made, monkeypatch):
     runner._run(spans, StepShape.of(spans, team.plans[1]))
     assert len(set(team.shares)) == 3
     assert_fills_its_arena(made[0], team.plans[1])
+
+
+def test_the_plan_counts_what_a_rank_with_a_prediction_head_pins(made):
+    decoder = with_head(streamed(4, 2, vocabulary=4000))
+    plan = Plan(1024, ThreadPlan(1), GpuPlan(0, 0, (2, 2)), step_tokens=1024, step_sequences=1)
+    team = Team((plan, plan), cuts=(3,))
+    ModelRunner(decoder, team, rank=1, memory=TeamMemory.allocate(decoder, team))
+    assert 0 <= pinned_for_steps(team.part(decoder, 1), plan) - made[0].pinned.used < 16 * MIB

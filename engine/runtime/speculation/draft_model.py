@@ -8,8 +8,7 @@ from engine.kernels.cpu import CpuOps
 from engine.kernels.ops import ExpertShare, Ops
 from engine.layers.base import Allotment
 from engine.layers.decoder import Decoder
-from engine.placement.draft_memory import drafter_plan
-from engine.placement.plan import Plan
+from engine.placement.plan import Plan, drafter_plan
 from engine.runtime.inputs import StepInputs, StepShape
 from engine.runtime.speculation.drafter import Guesses
 from engine.runtime.stages import FinalStage

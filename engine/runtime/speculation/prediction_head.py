@@ -12,8 +12,7 @@ import numpy as np
 from engine.kernels.cpu import CpuOps
 from engine.layers.base import Allotment, Source, load_last_norm
 from engine.layers.decoder import Block, Decoder
-from engine.placement.draft_memory import drafter_plan
-from engine.placement.plan import Plan
+from engine.placement.plan import Plan, drafter_plan
 from engine.runtime.inputs import StepInputs, StepShape, embedder
 from engine.runtime.kept_rows import KeptRows
 from engine.runtime.relay import HANDED_ON, HeadStep, Relay
