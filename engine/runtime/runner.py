@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
 from engine.kernels.cpu import CpuOps
 from engine.kernels.exchange import Exchange
-from engine.kernels.ops import SMALL_STEP, DeviceOps, ExpertCounts, Ops
+from engine.kernels.ops import SMALL_STEP, ExpertCounts, Ops
 from engine.layers.base import Allotment, Source
 from engine.layers.decoder import Decoder
 from engine.layers.deferral import self_contained
@@ -29,6 +29,9 @@ from engine.runtime.step import Span, token_ids
 from engine.runtime.whole_stage import WholeStage
 from engine.runtime.window_pages import WindowPages
 from engine.vision.encoder import Encoder
+
+if TYPE_CHECKING:
+    from engine.kernels.gpu import GpuOps
 
 
 class ModelRunner:
@@ -84,7 +87,7 @@ class ModelRunner:
         self._embed = self.replies.inputs.embed if self.replies else self._embedder(cpu, decoder)
         self._encoder = Encoder(decoder.vision, team, cpu.files) if decoder.vision else None
         self._deep = DeepFeatures(plan.step_tokens, decoder.hidden_size)
-        self._load(part, on_progress or (lambda _: None))
+        self._load(part, gpu, on_progress or (lambda _: None))
         self._stages: list[Stage] = list(
             filter(None, (self._leading, self._main, self._head_stage))
         )
@@ -249,7 +252,7 @@ class ModelRunner:
         embed, hidden = embedder(cpu, decoder), (self._leading or self._main).inputs.hidden
         return lambda tokens: embed(tokens, hidden[: len(tokens)])
 
-    def _gpu_ops(self, cpu: CpuOps, exchange: Exchange | None) -> DeviceOps:
+    def _gpu_ops(self, cpu: CpuOps, exchange: Exchange | None) -> "GpuOps":
         from engine.kernels.gpu import GpuOps
 
         plan = self._plan
@@ -269,7 +272,9 @@ class ModelRunner:
         ops.hand_offs = dict(plan.gpu.speeds.hand_offs)
         return ops
 
-    def _load(self, part: Decoder, on_progress: Callable[[float], None]) -> None:
+    def _load(
+        self, part: Decoder, gpu: "GpuOps | None", on_progress: Callable[[float], None]
+    ) -> None:
         plan, team, rank = self._plan, self._team, self._rank
         first = plan.gpu.first_block if plan.gpu else 0
         blocks = self_contained(part.blocks[:first]) + self_contained(part.blocks[first:])
@@ -284,6 +289,8 @@ class ModelRunner:
         for index, (block, experts) in enumerate(zip(blocks, shares, strict=True)):
             later = self._head_stage if block.predictor else self._main
             stage = self._leading if index < first else later
+            if gpu and block.predictor:
+                gpu.mixtures.loads_head = True
             if stage:
                 allotment = Allotment(plan.kv_pages, experts, keeps_residual, plan.state_slots)
                 stage.load(block, allotment, Source.OWN if stage is self._leading else source)

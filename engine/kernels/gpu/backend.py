@@ -149,7 +149,7 @@ class GpuOps:
         bias: torch.Tensor | None = None,
     ) -> Callable[[Operand, Routing], None]:
         router = self.mixtures.add_router(stored, gating, bank, bias)
-        if isinstance(bank, CachedLayer):
+        if isinstance(bank, CachedLayer) and not bank.drafts:
             bank.store.add_router(stored, gating, bias)
         return lambda x, out: self.mixtures.route(self._trace, router, bank, x, out)
 

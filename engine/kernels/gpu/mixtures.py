@@ -67,6 +67,7 @@ class Mixtures:
     def __init__(self, kit: Kit) -> None:
         self._kit = kit
         self.cache: ExpertCache | None = None
+        self.loads_head = False  # whether the layers still to come are a prediction head's
         # The routing that the next mixture's planning kernel is to fill in.
         self._unrouted: Routing | None = None
         self._router_input: Operand | None = None
@@ -85,7 +86,9 @@ class Mixtures:
         if not share.on_host:
             return FixedLayer(kind, kit.place(table), kit.place(np.sign(table)), len(share.held))
         self.cache = self.cache or ExpertCache(kit, layout)
-        return self.cache.add_layer(weights, kind, share, table)
+        layer = self.cache.add_layer(weights, kind, share, table)
+        layer.drafts = self.loads_head
+        return layer
 
     def add_router(
         self, stored: StoredTensor, gating: Gating, layer: ExpertBank, bias: torch.Tensor | None

@@ -20,6 +20,7 @@ class CachedLayer:
     shares: torch.Tensor
     most_slots: int
     slots: int  # with those on loan, whether they are available now or not
+    drafts: bool = False  # it is a prediction head's, and so no part of the model's steps
     router: Router | None = None
     following: "CachedLayer | None" = None
 
@@ -31,5 +32,7 @@ class CachedLayer:
     def foreseeable(self) -> "CachedLayer | None":
         """The next layer, if its router can run on this one's input."""
         other = self.following
-        alike = other and self.router and other.router and self.router.is_like(other.router)
+        if other is None or other.drafts:
+            return None
+        alike = self.router and other.router and self.router.is_like(other.router)
         return other if alike else None
