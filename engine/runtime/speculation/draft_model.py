@@ -19,7 +19,7 @@ class DraftModel:
     """It implements Drafter. The two vocabularies may differ in how far they are padded."""
 
     reads_hidden = False
-    state_slots = 0
+    state_slots = window = 0
 
     def __init__(
         self, ops: Ops, cpu: CpuOps, model: Decoder, plan: Plan, claim_kv: Callable[[], None]

@@ -24,6 +24,8 @@ class Drafter(Protocol):
     step_tokens: int
     # Its own, of which it needs two a sequence and one more. 0 if it keeps only KV.
     state_slots: int
+    # If not 0, it keeps no KV, and a guess depends on so many of the last rows alone.
+    window: int
 
     def model_hidden(self) -> np.ndarray:
         """With `reads_hidden`: it begins with a row for each token of the model's latest step."""

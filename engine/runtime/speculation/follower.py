@@ -29,7 +29,7 @@ class _Guess(NamedTuple):
 
 @dataclass
 class _Trail:
-    done: int  # the drafter's rows that have their KV
+    done: int  # the drafter's rows that have their KV, or that no guess will need
     rates: list[HitRate]
     hidden: list[np.ndarray] = field(default_factory=list)  # the model's, from row `done` on
     unscored: deque[_Guess] = field(default_factory=deque)
@@ -51,12 +51,13 @@ class Follower:
         for each, tokens in shares.items():
             start, count = each.lease.length, tokens + len(each.draft)
             if each not in self._trails:
-                self._trails[each] = _Trail(start, [HitRate(rate.value) for rate in self._rates])
+                self._trails[each] = self._new_trail(each)
             trail = self._trails[each]
             if self._drafter.reads_hidden:
                 # These replace any rows of wrong guesses, and may repeat some that it has read.
-                rows = self._drafter.model_hidden()[row : row + count].copy()
-                trail.hidden[max(start - trail.done, 0) :] = rows[max(trail.done - start, 0) :]
+                rows = self._drafter.model_hidden()[row : row + count]
+                unread = rows[max(trail.done - start, 0) :]
+                trail.hidden[max(start - trail.done, 0) :] = unread.copy()
             row += count
 
     def catch_up(self) -> None:
@@ -111,6 +112,11 @@ class Follower:
                 for depth, token in enumerate(draft)
             )
         return drafts
+
+    def _new_trail(self, each: Generation) -> _Trail:
+        start, window = each.lease.length, self._drafter.window
+        first = max(start, len(each.tokens) - window) if window else start
+        return _Trail(first, [HitRate(rate.value) for rate in self._rates])
 
     def _score(self, each: Generation, trail: _Trail) -> None:
         while trail.unscored and trail.unscored[0].place < len(each.tokens):

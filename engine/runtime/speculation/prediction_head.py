@@ -11,6 +11,7 @@ import numpy as np
 
 from engine.kernels.cpu import CpuOps
 from engine.layers.base import Allotment, Source, load_last_norm
+from engine.layers.compressed_attention import CompressedAttention
 from engine.layers.decoder import Block, Decoder
 from engine.placement.plan import Plan, drafter_plan
 from engine.runtime.inputs import StepInputs, StepShape, embedder
@@ -78,6 +79,10 @@ class PredictionHead:
         self._plan = drafter_plan(plan)
         self.step_tokens = self._plan.step_tokens
         self.state_slots = plan.state_slots if decoder.blocks[-1].state_bytes else 0
+        attention = decoder.blocks[-1].attention
+        self.window = 0
+        if isinstance(attention, CompressedAttention) and not attention.keys:
+            self.window = attention.window
         self._embed, self._vocabulary = embedder(cpu, decoder), vocabulary
         self._width = decoder.predictor.residual_size
 

@@ -170,6 +170,29 @@ def test_a_head_with_state_guesses_from_its_own_sequence_alone(tmp_path, family,
     assert max(errors) < 0.005
 
 
+def test_a_head_with_a_window_reads_only_a_prompts_end_and_guesses_the_same(tmp_path):
+    decoder = describe(tiny_head(V4).model.write_safetensors(tmp_path))
+    window, prompt = decoder.blocks[-1].attention.window, tuple(TOKENS * 7)
+
+    def rows_and_guesses(**changes):
+        runner, rows, guesses = ModelRunner(decoder, PLAN), [], []
+        step = runner.drafter.step
+
+        def noting(spans, hidden):
+            rows.extend(hidden)
+            result = step(spans, hidden)
+            guesses.extend(result.logits.copy())
+            return result
+
+        vars(runner.drafter).update(changes, step=noting)
+        replies(scheduler_for(runner, PLAN), Request(prompt, Sampling(0), 9))
+        return len(rows), guesses
+
+    (few, guesses), (many, expected) = rows_and_guesses(), rows_and_guesses(window=0)
+    assert many - few == len(prompt) - window
+    assert_agree(guesses, expected, 1e-4)
+
+
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next"])
 def test_a_head_leaves_greedy_text_unchanged(tmp_path, family):
     path = tiny_head(family, talkative=True).write_gguf(tmp_path / "tiny.gguf")

@@ -23,7 +23,7 @@ class FakeDrafter:
     A hidden state is a number for the sequence that led to it.
     """
 
-    step_tokens, state_slots = 24, 0
+    step_tokens, state_slots, window = 24, 0, 0
 
     def __init__(self, runner, reads_hidden, wrong_share=0.3, seconds=1e-5):
         self.reads_hidden, self.wrong_share, self.seconds = reads_hidden, wrong_share, seconds
