@@ -154,6 +154,7 @@ def _mixture(parts: Parts, layer: int, by_table: bool) -> MixtureOfExperts:
     scale = config.number(("routed_scaling_factor", "expert_weights_scale"))
     mixture = replace(routed, routed_scale=scale, shared=shared)
     if by_table:
+        tensors.ignore(f"model.layers.{layer}.ffn.gate.bias")  # the vision variant has it, unused
         return replace(mixture, token_experts=_table(parts, layer, mixture))
     bias = tensors.take("exp_probs_b.bias", layer, (routed.experts.count,))
     return replace(mixture, gating_bias=bias)

@@ -1,5 +1,6 @@
 """What DeepSeek V4's files call its tensors and settings, which is like no other family's."""
 
+import re
 from dataclasses import replace
 
 from engine.checkpoint import Checkpoint
@@ -60,10 +61,12 @@ _SLIDING, _INDEXED, _WHOLE = (
     "heavily_compressed_attention",
 )
 _LARGEST_GROUP = 1024
+# The vision variant's tower, and the biases by which it routes the tokens of images.
+_FOR_IMAGES = re.compile(r"^(vision\.|aligner\.|image_)|\.(bias_vl|exp_probs_b_vl\.bias)$")
 
 
 def usual_names(checkpoint: Checkpoint) -> Checkpoint:
-    """With the layers' prefix and the scales' ending that other families have."""
+    """Its text part, with the layers' prefix and the scales' ending that other families have."""
     # Later releases keep another kind of drafter under the same prefix.
     head = "mtp.0." if "mtp.0.e_proj.weight" in checkpoint.tensors else None
 
@@ -77,7 +80,7 @@ def usual_names(checkpoint: Checkpoint) -> Checkpoint:
     tensors = {
         new: replace(tensor, name=new)
         for name, tensor in checkpoint.tensors.items()
-        if not (new := renamed(name)).startswith("mtp.")
+        if not (new := renamed(name)).startswith("mtp.") and not _FOR_IMAGES.search(name)
     }
     return replace(checkpoint, tensors=tensors)
 

@@ -41,6 +41,18 @@ def test_the_published_layout_has_experts_of_four_bits_and_scaled_fp8(tmp_path, 
     assert np.median(np.abs(logits(tmp_path) - expected)) < 0.02 * expected.std()
 
 
+def test_the_vision_variant_runs_its_text_part(tmp_path, model):
+    expected, noise = logits(model.write_safetensors(tmp_path / "text")), np.float32(range(8))
+    tensors = model.gguf_tensors() | {f"blk.{n}.exp_probs_b_vl.bias": noise for n in range(4)}
+    converted = model.write_gguf(tmp_path / "m.gguf", tensors=tensors)
+    names = "vision.norm.weight", "aligner.w1.bias", "image_start", "layers.0.ffn.gate.bias"
+    model.weights |= dict.fromkeys(
+        (*names, *(f"layers.{n}.ffn.gate.bias_vl" for n in range(4))), noise
+    )
+    for path in converted, model.write_safetensors(tmp_path / "vision"):
+        oracle.assert_close(logits(path), expected)
+
+
 def test_a_step_can_resume_from_a_cut_in_any_place_of_a_group(tmp_path, model):
     runner = oracle.load_runner(model.write_gguf(tmp_path / "m.gguf"))
     expected = runner.step([Span(range(60), 0, [0], 60)]).copy()
