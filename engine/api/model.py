@@ -28,6 +28,21 @@ FALLBACK_SAMPLING = Sampling(temperature=0.7, top_k=50)
 SPARE_CHARACTERS, CHARACTERS_PER_TOKEN = 1 << 20, 16
 
 
+class TextTooLongError(EngineError):
+    """So long that it is not worth tokenizing."""
+
+    def __init__(self, characters: int, context: int) -> None:
+        super().__init__(characters, context)
+        self.characters = characters
+        self.context = context
+
+    def __str__(self) -> str:
+        return (
+            f"The prompt has {self.characters:,} characters, far more than the context of "
+            f"{self.context:,} tokens holds. Shorten the prompt or raise --context."
+        )
+
+
 class Model:
     def __init__(
         self,
@@ -106,10 +121,7 @@ class Model:
     def check_length(self, characters: int) -> None:
         context = self.placement.plan.context
         if characters > SPARE_CHARACTERS + CHARACTERS_PER_TOKEN * context:
-            raise EngineError(
-                f"The prompt has {characters:,} characters, far more than the context of "
-                f"{context:,} tokens holds. Shorten the prompt or raise --context."
-            )
+            raise TextTooLongError(characters, context)
 
 
 def _default_sampling(checkpoint: Checkpoint, on_status: Callable[[str], None]) -> Sampling:

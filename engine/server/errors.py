@@ -7,6 +7,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
+from engine.api.model import TextTooLongError
 from engine.errors import EngineError, RequestError
 from engine.runtime.requests import PromptTooLongError
 
@@ -67,12 +68,19 @@ def refusal(error: EngineError, spellings: Mapping[str, str]) -> HttpError:
     if head := _HEAD.match(field):
         field = spellings.get(field) or spellings.get(head[0]) or spellings.get(head[1]) or field
     if isinstance(error, PromptTooLongError):
-        # Agents look for these words, or for the code, to compact a conversation.
-        message = (
-            f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum. With its "
-            f"reply it is longer than the model's context length, which holds {error.context} "
-            "tokens. Shorten the prompt, or start the server with a larger --context."
-        )
-        return HttpError(400, message, field, _TOO_LONG)
+        size = f"{error.tokens} tokens > {error.context - 1} maximum"
+        return _too_long(size, error.context, field)
+    if isinstance(error, TextTooLongError):
+        return _too_long(f"{error.characters} characters", error.context, field)
     message = str(error)
     return HttpError(400, message if message.startswith(field) else f"{field}: {message}", field)
+
+
+def _too_long(size: str, context: int, field: str) -> HttpError:
+    """Agents look for these words, or for the code, to compact a conversation."""
+    message = (
+        f"prompt is too long: {size}. With its reply it is longer than the model's context "
+        f"length, which holds {context} tokens. Shorten the prompt, or start the server with a "
+        "larger --context."
+    )
+    return HttpError(400, message, field, _TOO_LONG)

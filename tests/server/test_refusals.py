@@ -231,8 +231,9 @@ def test_an_overlong_prompt_is_refused_with_both_counts(tiny):
         assert len(server.workers.requests) == len(overlong)
 
 
-def test_codex_and_aider_recognise_an_overlong_prompt(shared):
-    body, codex = {"input": "x" * 9000, "stream": True}, {"originator": "codex_cli_rs"}
+@pytest.mark.parametrize("characters", [9000, 2_000_000])
+def test_codex_and_aider_recognise_an_overlong_prompt(shared, characters):
+    body, codex = {"input": "x" * characters, "stream": True}, {"originator": "codex_cli_rs"}
     last = events_in(shared.http.post("/v1/responses", json=body, headers=codex))[-1]
     assert last["type"] == "response.failed"
     assert last["response"]["error"]["code"] == "context_length_exceeded"
