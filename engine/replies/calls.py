@@ -48,6 +48,7 @@ class CallReader:
         before, after = row.section_parts
         self._head, self._neck, self._tail = read(before) + read(head), read(neck), read(tail)
         self._quote = row.quote and syntax.as_read(row.quote)
+        self._id_marker = row.id_marker and syntax.as_read(row.id_marker)
         self._closers = self._tail + read(after)
         if row.is_object:
             self._closers = (*read(tail[1:]), "]", *(f"</{each[1:]}" for each in row.other_openers))
@@ -91,6 +92,9 @@ class CallReader:
             return False
         yield from scanner.space()
         name = tool_name((yield from scanner.run(_NAME)), self._tools)
+        if self._id_marker and (yield from scanner.take_word(self._id_marker)):
+            yield from scanner.space()
+            yield from scanner.run(_NAME)
         for word in self._neck:
             if not (yield from scanner.take_word(word)):
                 return False

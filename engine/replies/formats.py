@@ -30,6 +30,7 @@ class ToolFormat:
     other_openers: tuple[str, ...] = ()  # which the model also begins calls with
     call_id: str | None = None  # the ids that the model was trained with
     names_by_id: bool = False  # NAME is the call's id
+    id_marker: str | None = None  # after NAME, the model may write this and an id of its own
     # Found in the source of templates that write something else than the model does.
     evidence: str | None = None
     quote: str | None = None  # stands around the strings of an object whose keys are bare
@@ -114,6 +115,7 @@ _DSML = ToolFormat(
     argument='<｜DSML｜parameter name="KEY" string="QUOTED">VALUE</｜DSML｜parameter>\n',
     section="<｜DSML｜function_calls>\nCALLS\n</｜DSML｜function_calls>",
 )
+_DEVSTRAL = ToolFormat("Devstral", "[TOOL_CALLS]NAME[ARGS]ARGUMENTS", separator="")
 
 TOOL_FORMATS = (
     HERMES,
@@ -178,7 +180,14 @@ TOOL_FORMATS = (
         call_id="{index:09}",
         evidence='"[TOOL_CALLS]["',
     ),
-    ToolFormat("Devstral", "[TOOL_CALLS]NAME[ARGS]ARGUMENTS", separator=""),
+    replace(
+        _DEVSTRAL,
+        name="Mistral Small 3.2",
+        call_id="{index:09}",
+        id_marker="[CALL_ID]",
+        evidence="[CALL_ID]",
+    ),
+    _DEVSTRAL,
     ToolFormat(
         "Gemma 4", "<|tool_call>call:NAMEARGUMENTS<tool_call|>", separator="", quote='<|"|>'
     ),

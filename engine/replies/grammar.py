@@ -71,6 +71,9 @@ class GrammarWriter:
             opening = (
                 f"{self._literal(f'{head}functions.{name}:')} /[0-9]{{1,5}}/ {self._literal(neck)}"
             )
+        elif row.id_marker:
+            own_id = f"({self._literal(row.id_marker)} /[0-9A-Za-z]{{9}}/)?"
+            opening = f"{self._literal(head + name)} {own_id} {self._literal(neck)}"
         else:
             opening = self._literal(head + name + neck)
         return self._rule(f"{opening} {arguments} {self._literal(tail)}")

@@ -36,6 +36,7 @@ FAMILIES = {
     "Kimi-K2-Thinking": "Kimi K2",
     "openai-gpt-oss-120b": "gpt-oss",
     "mistralai-Mistral-Nemo-Instruct-2407": "Mistral Nemo",
+    "Mistral-Small-3.2-24B-Instruct-2506": "Mistral Small 3.2",
     "mistralai-Ministral-3-14B-Reasoning-2512": "Devstral",
     "google-gemma-4-31B-it": "Gemma 4",
 }
@@ -58,7 +59,7 @@ TOOLS = [
 USER = {"role": "user", "content": "Go"}
 _ENDS = "</s> <|im_end|> <|eot_id|> <|end_of_text|> <｜end▁of▁sentence｜> <|call|> <|return|> [e~["
 _CONTROL = re.compile(
-    r"｜DSML｜|<[|｜][\w▁\"]+[|｜]>|<\|\w+>|<\w+\|>|\[(?:TOOL_CALLS|ARGS|/?THINK)\]"
+    r"｜DSML｜|<[|｜][\w▁\"]+[|｜]>|<\|\w+>|<\w+\|>|\[(?:TOOL_CALLS|CALL_ID|ARGS|/?THINK)\]"
 )
 
 
