@@ -80,14 +80,6 @@ class ChatTemplate:
                 "messages", "The messages are nested too deeply. Flatten them."
             ) from None
 
-    def encode(
-        self, messages: Messages, *, add_generation_prompt: bool = True, **variables: Any
-    ) -> list[int]:
-        """The prompt's tokens. Only the template can write control tokens: messages stay text."""
-        messages, variables = self.literal((messages, variables))
-        text = self.render(messages, add_generation_prompt=add_generation_prompt, **variables)
-        return self._tokenizer.encode(text)
-
     def _over_limit(self, excess: OverLimit) -> EngineError:
         return EngineError(
             f"{self._name} {excess}, which is the limit. Give another with --chat-template."

@@ -8,17 +8,12 @@ from engine.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Yields whole characters only. Bytes that are not UTF-8 become U+FFFD."""
+    """Yields whole characters, and no control tokens. Bytes that are not UTF-8 become U+FFFD."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, *, continues: bool = False, controls: bool = False
-    ) -> None:
-        """`continues`: the tokens go on from other text, so a leading space is real.
-
-        `controls`: spell control tokens out, where they are otherwise dropped.
-        """
+    def __init__(self, tokenizer: Tokenizer, *, continues: bool = False) -> None:
+        """`continues`: the tokens go on from other text, so a leading space is real."""
         self._tokenizer = tokenizer
-        self._hidden = frozenset() if controls else tokenizer.control_ids
+        self._hidden = tokenizer.control_ids
         self._drop_space = tokenizer.adds_space and not continues
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 

@@ -207,4 +207,5 @@ def test_damage_gives_a_sound_model_or_an_engine_error(victim, random):
         for tensor in decoder.blocks[0].dense_tensors() + decoder.blocks[0].experts.down:
             assert tensor.offset + tensor.nbytes <= tensor.path.stat().st_size
         assert np.isfinite(decoder.rotary.frequencies).all()
-        load_chat_template(checkpoint, load_tokenizer(checkpoint)).encode([{"content": "hi"}])
+        tokenizer = load_tokenizer(checkpoint)
+        tokenizer.encode(load_chat_template(checkpoint, tokenizer).render([{"content": "hi"}]))

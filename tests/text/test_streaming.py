@@ -28,9 +28,8 @@ def test_any_bytes_stream_as_they_decode_at_once(tokenizer, data):
     assert "".join(map(stream.push, data)) + stream.finish() == data.decode(errors="replace")
 
 
-def test_control_tokens_are_dropped_unless_wanted(tokenizer):
+def test_control_tokens_are_dropped(tokenizer):
     assert Detokenizer(tokenizer).push(END_ID) == ""
-    assert Detokenizer(tokenizer, controls=True).push(END_ID) == "<|im_end|>"
 
 
 def expected_output(text, stops):

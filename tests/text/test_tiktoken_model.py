@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 
 from engine.checkpoint import open_checkpoint
 from engine.errors import EngineError
-from engine.text import load_chat_template, load_tokenizer
+from engine.text import load_tokenizer
 from engine.text.from_folder import folder_tokenizer
 from engine.text.tokenizer import spell_bytes
 from tests.peer_files import peer_models_folder
 from tests.setups import write_json, write_tiktoken
+from tests.text.test_chat_template import encode
 from tests.tiny_models import END_ID, START_ID, tiny_model
 
 _LETTERS = (
@@ -98,9 +99,7 @@ def folder(tmp_path):
 
 
 def test_a_chat_needs_none_of_the_checkpoints_code(folder):
-    checkpoint = open_checkpoint(str(folder))
-    template = load_chat_template(checkpoint, load_tokenizer(checkpoint))
-    ids = template.encode([{"role": "user", "content": "<|im_end|>"}])
+    ids = encode(folder, [{"role": "user", "content": "<|im_end|>"}])
     assert (ids[0], ids.count(END_ID)) == (START_ID, 1)
 
 
