@@ -8,7 +8,6 @@ namespace {
 
 // A few tokens give too few tasks, so their positions are split and the parts merged afterwards.
 // The split depends on nothing but the sequence, so the number of threads changes no result.
-constexpr int kMostTokensToSplit = 8;
 constexpr int kMostParts = 32;
 
 int first_page_seen(int index, int window) { return std::max(0, index - window + 1) / kPageTokens; }
@@ -40,7 +39,7 @@ class Attention {
 
   // A token with rows of its own shares no task with another.
   void add_span(Span span) {
-    const bool splits = span.count <= kMostTokensToSplit;
+    const bool splits = span.count <= kSmallStep;
     int shared = 0;
     while (shared < span.count && !gathered(span.first + shared)) ++shared;
     if (shared) add_blocks({span.first, shared}, splits);

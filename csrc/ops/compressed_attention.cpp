@@ -24,7 +24,7 @@ class WindowAndKeys final : public Gathering {
   }
 
   void copy(int token, int, int first, int count, const KvHead& out) const override {
-    const StatePass& pass = *std::ranges::upper_bound(passes_, token, {}, &StatePass::stop);
+    const StatePass& pass = pass_of(passes_, token);
     const int near = in_window(token), size = recent_.width;
     for (int i = 0; i < count; ++i) {
       const int number = first + i - near;

@@ -14,6 +14,9 @@
 
 namespace windlass {
 
+// Steps of up to this many tokens round each one as they would alone.
+constexpr int kSmallStep = 8;
+
 constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int unit) { return divide_up(a, unit) * unit; }
 
@@ -54,7 +57,7 @@ struct Processor {
 
   // Fewer tokens are as quick without, and then round as they do on a GPU.
   bool packs(const Matrix& matrix, int tokens) const {
-    return kernels.rounds && matrix.may_round && matrix.format->packing && tokens > 8;
+    return kernels.rounds && matrix.may_round && matrix.format->packing && tokens > kSmallStep;
   }
 
   // Touches the fresh memory of matrices, so that each team's rows come to lie on its NUMA node.

@@ -5,8 +5,6 @@
 
 namespace windlass {
 
-constexpr int kSmallStep = 8;
-
 // Tokens that go through a matrix together: rows `first` onwards of the activations, or else the
 // rows that `gather` names from its entry `first` onwards.
 struct TokenBlock {

@@ -7,7 +7,7 @@
 namespace windlass {
 namespace {
 
-constexpr int kMostTaps = 8, kMostSize = 128;
+constexpr int kMostSize = 128;
 constexpr float kZeros[kMostSize * kStripColumns]{};
 
 const RecurrentKernels& kernels_of(const Processor& cpu) { return *cpu.kernels.recurrent; }
@@ -138,14 +138,13 @@ void delta_rule(Processor& cpu, const DeltaInputs& in, const DeltaHeads& heads, 
   // A long step's tasks are whole rows, and a short one's are single heads.
   const auto each_head = [&](int count, const auto& work) {
     return [&, count, work](Claim claim) {
-      const int each = tokens > 8 ? count : 1, first = claim.task * each;
+      const int each = tokens > kSmallStep ? count : 1, first = claim.task * each;
       for (int i = first; i < first + each; ++i) work(i / count, i % count);
     };
   };
-  const auto tasks = [&](int count) { return tokens > 8 ? tokens : tokens * count; };
-  const auto convolve = each_head(step.parts, [&](int token, int part) {
-    step.convolve(*std::ranges::upper_bound(passes, token, {}, &StatePass::stop), token, part);
-  });
+  const auto tasks = [&](int count) { return tokens > kSmallStep ? tokens : tokens * count; };
+  const auto convolve = each_head(
+      step.parts, [&](int token, int part) { step.convolve(pass_of(passes, token), token, part); });
   const int count = static_cast<int>(passes.size());
   // Heads come first, so that each thread gets a part of a long pass.
   const auto scan = [&](Claim claim) {

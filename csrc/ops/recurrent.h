@@ -5,9 +5,15 @@
 
 namespace windlass {
 
+constexpr int kMostTaps = 8;  // of a convolution
+
 struct StatePass {
   int first, stop, source, target, cut, spare;
 };
+
+inline const StatePass& pass_of(std::span<const StatePass> passes, int token) {
+  return *std::ranges::upper_bound(passes, token, {}, &StatePass::stop);
+}
 
 // Throws unless they cover that many tokens, and name only that many slots.
 std::vector<StatePass> read_passes(Rows<const int32_t> table, int tokens, int slots);

@@ -9,7 +9,7 @@
 namespace windlass {
 namespace {
 
-constexpr int kMostStreams = 8, kMostTaps = 8;
+constexpr int kMostStreams = 8;
 // Columns that are worked on at a time, so that they stay in the level-1 cache.
 constexpr int kPiece = 512;
 constexpr float kZeros[kPiece]{};
@@ -192,7 +192,7 @@ void add_ngrams(Processor& cpu, Input projected, const NgramWeights& weights, Ou
   });
   // A slot holds the convolution's last inputs, oldest first.
   cpu.each_row(tokens, width, [&](int token) {
-    const StatePass& pass = *std::ranges::upper_bound(passes, token, {}, &StatePass::stop);
+    const StatePass& pass = pass_of(passes, token);
     for (int first = 0; first < width; first += kPiece) {
       const int size = std::min(kPiece, width - first);
       const auto input = [&](int row) -> const float* {

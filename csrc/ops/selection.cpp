@@ -92,7 +92,7 @@ struct SelectionStep {
     const Rows<uint32_t> ranks{cpu.intermediate.take<uint32_t>(size_t(wave.count) * most),
                                wave.count, most};
     // In a small step, a token's scores must not depend on which others are there.
-    const int each = queries.count <= 8 ? 1 : kMostHeads / heads;
+    const int each = queries.count <= kSmallStep ? 1 : kMostHeads / heads;
     const auto preparing = [&](Claim claim) { prepare_queries(wave.first + claim.task); };
     const auto scoring = [&](Claim claim) {
       const int first = claim.task / stretches * each, count = std::min(each, wave.count - first);

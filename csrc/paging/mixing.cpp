@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <map>
 
-#include "csrc/ops/products.h"
 #include "csrc/paging/pager.h"
 
 namespace windlass {
