@@ -14,3 +14,8 @@ class RequestError(EngineError):
 
     def __str__(self) -> str:
         return str(self.args[1])
+
+
+def cause_of(error: Exception) -> str:
+    """The system's words, without the number or the address that a socket's error adds."""
+    return str(getattr(error, "strerror", error)).partition(" (while")[0]

@@ -1,6 +1,5 @@
 """Meets the other machines through torch's TCPStore, and makes gloo groups with them."""
 
-import os
 import platform
 import socket
 import time
@@ -12,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.distributed import PrefixStore, ProcessGroupGloo, Store, TCPStore
 
-from engine.errors import EngineError
+from engine.errors import EngineError, cause_of
 from engine.hosts.messages import Mismatch
 from engine.hosts.roster import Roster, family_of
 
@@ -74,7 +73,7 @@ def _listen(roster: Roster) -> socket.socket:
         return socket.create_server((address, roster.port), family=family_of(address))
     except OSError as error:
         raise EngineError(
-            f"Cannot listen on {address}, port {roster.port}: {os.strerror(error.errno or 0)}. "
+            f"Cannot listen on {address}, port {roster.port}: {cause_of(error)}. "
             "Pass another --machine-port on every machine."
         ) from None
 

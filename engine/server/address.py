@@ -3,7 +3,7 @@
 import ipaddress
 import socket
 
-from engine.errors import EngineError
+from engine.errors import EngineError, cause_of
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -13,9 +13,9 @@ def listen(host: str, port: int) -> socket.socket:
         both = address[0] == "::" and socket.has_dualstack_ipv6()
         listener = socket.create_server(address, family=family, dualstack_ipv6=both)
     except (OSError, UnicodeError) as error:
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise EngineError(
-            f"Cannot listen on {host}, port {port}: {cause}. Choose another --port or --host."
+            f"Cannot listen on {host}, port {port}: {cause_of(error)}. "
+            "Choose another --port or --host."
         ) from None
     # Connections inherit it. Without it, a small write waits 40 ms for the last to be confirmed.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
