@@ -4,7 +4,6 @@ import json
 import os
 import re
 import secrets
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import platformdirs
 from filelock import FileLock
 
 from engine.errors import EngineError
+from engine.private_files import write_atomically
 from engine.server.flags import KEY_VARIABLE
 
 VERSION = 1
@@ -52,8 +52,5 @@ def _kept_key(path: Path) -> str:
 
 
 def _write_new_key(path: Path) -> None:
-    # Only its owner can read a file that `mkstemp` makes.
-    descriptor, draft = tempfile.mkstemp(dir=path.parent)
-    with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-        json.dump({"version": VERSION, "key": f"wl-{secrets.token_urlsafe(24)}"}, file)
-    Path(draft).replace(path)
+    stored = {"version": VERSION, "key": f"wl-{secrets.token_urlsafe(24)}"}
+    write_atomically(path, json.dumps(stored).encode())

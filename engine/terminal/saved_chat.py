@@ -2,13 +2,11 @@
 
 import json
 import os
-import secrets
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from engine.checkpoint.files import MAX_HEADER_BYTES, read_text
 from engine.errors import EngineError
+from engine.private_files import write_atomically
 from engine.terminal.attachments import Messages, is_content
 
 FORMAT = "windlass-chat"
@@ -63,7 +61,7 @@ def save(path: Path, messages: Messages) -> bool:
             f"This chat is over {MAX_HEADER_BYTES >> 20} MiB, which is more than /load reads. "
             "Nothing was saved. Use smaller images."
         )
-    _write_atomically(Path(os.path.realpath(path)), data + b"\n")  # through any link
+    write_atomically(Path(os.path.realpath(path)), data + b"\n")  # through any link
     return replaces
 
 
@@ -74,17 +72,3 @@ def _read_json(path: Path) -> object:
         return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise EngineError(f"{path} is not a saved chat, or is damaged ({error}).") from None
-
-
-def _write_atomically(path: Path, data: bytes) -> None:
-    # On Windows, `tempfile` tries other names for hours in a folder that refuses new files.
-    draft = path.parent / f"{secrets.token_hex(8)}.saving"
-    try:
-        with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        with suppress(OSError):
-            draft.unlink()
