@@ -53,9 +53,9 @@ def cpu_seconds(blocks: Iterable[Block], ram_speed: float) -> float:
 
 
 def weight_bytes_per_token(decoder: Decoder) -> float:
-    attention = loaded_bytes([t for b in decoder.blocks for t in b.attention.dense_tensors()])
-    return (
-        attention + sum(_dense(b) + _routed(b) for b in decoder.blocks) + decoder.head.weight.nbytes
+    return decoder.head.weight.nbytes + sum(
+        loaded_bytes(block.attention.dense_tensors()) + _dense(block) + _routed(block)
+        for block in decoder.blocks
     )
 
 

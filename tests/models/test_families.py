@@ -11,6 +11,7 @@ import pytest
 
 from engine.checkpoint import open_checkpoint
 from engine.models import build_decoder
+from engine.native import native
 from engine.placement.team import Team
 from engine.runtime.cache_limits import CacheLimits
 from engine.runtime.cache_setup import prepare_cache
@@ -89,6 +90,16 @@ def expected(tmp_path_factory):
 def test_prefill_and_cached_decoding(tmp_path, expected, case, container, placement):
     path = getattr(make(case), f"write_{container}")(tmp_path / "tiny", shards=2)
     assert_matches(path, expected(case), placement)
+
+
+@pytest.mark.parametrize("name", sorted({"amx", "avx512_bf16"} & {*native.instruction_sets()}))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_cpu_that_rounds_is_as_near_as_a_gpu(tmp_path, monkeypatch, expected, family, name):
+    monkeypatch.setenv("WINDLASS_ISA", name)
+    tokens, wanted = expected(family)
+    runner = oracle.load_runner(make(family).write_safetensors(tmp_path), "cpu")
+    logits = np.vstack(list(oracle.logits_by_step(runner, tokens)))
+    oracle.assert_close(logits, wanted, oracle.GPU_TOLERANCE)
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
