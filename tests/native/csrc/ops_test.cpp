@@ -33,7 +33,9 @@ struct Inputs {
 
   Matrix matrix(int format_index, int rows, int columns) {
     const FormatKernels& format = cpu.kernels.formats[format_index];
-    std::fill_n(codebook.begin(), 4, 0x02010012);
+    // Values of the size that the format's own have.
+    const bool wide = std::string_view(format.name).starts_with("IQ4");
+    std::fill_n(codebook.begin(), 4, wide ? 0x6025E681 : 0x0201000C);
     auto& bytes = weights.emplace_back(rows * columns / format.block_weights * format.block_bytes);
     // Odd bytes hold the exponents of every float and scale, which this keeps modest.
     const int exponent =
