@@ -134,10 +134,11 @@ def test_ctrl_c_in_prefill_keeps_the_message_and_the_work(chat, engine, monkeypa
 
 def test_the_chat_survives_its_worker(chat, engine):
     def kill_worker():
-        psutil.Process(engine._ready_team().pids[0]).kill()
+        team = engine._ready_team()
+        psutil.Process(team.pids[0]).kill()
+        team.await_failure()  # under Wine, a killed process may still give two replies
 
     expected, _ = chat("one", "two")
-    # The death is noticed either before "two" is sent, or by that request.
     messages, notes = chat("one", kill_worker, "two", "/retry")
     assert messages == expected
     assert notes.count("The worker") == 1
