@@ -18,7 +18,7 @@ from tests.tiny_models import TEMPLATE, tiny_model
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
     path = tiny_model(talkative=True).write_gguf(tmp_path_factory.mktemp("model") / "m.gguf")
-    with Engine(path, Settings("cpu", 1, context=1024)) as opened:
+    with Engine(path, Settings("cpu", 1, context=1024), on_status=Status().note) as opened:
         yield opened
 
 
@@ -134,11 +134,10 @@ def test_ctrl_c_in_prefill_keeps_the_message_and_the_work(chat, engine, monkeypa
 
 def test_the_chat_survives_its_worker(chat, engine):
     def kill_worker():
-        team = engine._ready_team()
-        psutil.Process(team.pids[0]).kill()
-        team.await_failure()  # under Wine, a killed process may still give two replies
+        psutil.Process(engine._ready_team().pids[0]).kill()
 
     expected, _ = chat("one", "two")
+    # The death is noticed either before "two" is sent, or by that request.
     messages, notes = chat("one", kill_worker, "two", "/retry")
     assert messages == expected
     assert notes.count("The worker") == 1
