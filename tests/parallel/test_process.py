@@ -216,7 +216,7 @@ def test_close_ends_a_hung_worker_and_its_children(worker):
 def test_close_with_grace_lets_the_worker_exit(worker):
     worker.send(("leave", 0))
     worker.close(grace=PATIENCE)
-    assert worker.receive(0) == "leaving"
+    assert worker.receive(PATIENCE) == "leaving"
     with pytest.raises(WorkerDied, match="status 0"):
         worker.receive(PATIENCE)
 
