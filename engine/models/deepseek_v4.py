@@ -22,7 +22,7 @@ from engine.models.indexers import TOP_K, indexer_sizes
 from engine.models.parts import EXPERT_WIDTH, Parts
 from engine.models.prediction_heads import read_head
 from engine.models.rotary import read_rotary
-from engine.models.streams import BLOCK_ROLES, HEAD_ROLE, hyper_connection
+from engine.models.streams import BLOCK_ROLES, HEAD_ROLE, hyper_connection, with_streams
 from engine.weights import StoredTensor
 
 _DEFAULTS = {
@@ -81,14 +81,8 @@ def build(checkpoint: Checkpoint) -> Decoder:
         )
 
     decoder = parts.decoder(map(block, parts.layers, groups, tables))
-    return replace(
-        decoder,
-        streams=last.streams,
-        head=replace(decoder.head, connection=last),
-        prediction_head=read_head(
-            parts, block, last.streams, partial(hyper_connection, parts, HEAD_ROLE)
-        ),
-    )
+    drafter = read_head(parts, block, last.streams, partial(hyper_connection, parts, HEAD_ROLE))
+    return with_streams(decoder, last, drafter)
 
 
 def _attention(parts: Parts, layer: int, group: int) -> CompressedAttention:

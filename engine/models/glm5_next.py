@@ -16,7 +16,7 @@ from engine.models.kimi_delta import kimi_delta_net
 from engine.models.latent import LatentParts
 from engine.models.parts import text_part
 from engine.models.prediction_heads import read_head
-from engine.models.streams import BLOCK_ROLES, hyper_connection, stream_count
+from engine.models.streams import BLOCK_ROLES, hyper_connection, stream_count, with_streams
 
 _DEFAULTS = V3_DEFAULTS | {
     "rms_norm_eps": 1e-5,
@@ -62,12 +62,7 @@ def build(checkpoint: Checkpoint) -> Decoder:
         return Block(_sparse_attention(parts, layer, selects=True), mixture)
 
     mean = HyperConnection(stream_count(parts))
-    return replace(
-        decoder,
-        streams=mean.streams,
-        head=replace(decoder.head, connection=mean),
-        prediction_head=read_head(parts, plain_block),
-    )
+    return with_streams(decoder, mean, read_head(parts, plain_block))
 
 
 def _dense_layers(config: Fields) -> dict[str, object]:

@@ -15,7 +15,7 @@ from engine.models.ngram_embeddings import ngram_layers, read_ngrams
 from engine.models.parts import text_part
 from engine.models.prediction_heads import read_head, with_head_as_layer
 from engine.models.qwen_tower import SAVED_PREFIXES
-from engine.models.streams import BLOCK_ROLES, HEAD_ROLE, gated_streams, stream_count
+from engine.models.streams import BLOCK_ROLES, HEAD_ROLE, gated_streams, stream_count, with_streams
 
 _DEFAULTS = {
     "head_dim": 256,
@@ -64,14 +64,8 @@ def build(checkpoint: Checkpoint) -> Decoder:
         )
 
     decoder = parts.decoder(map(block, parts.layers))
-    return replace(
-        decoder,
-        streams=last.streams,
-        head=replace(decoder.head, connection=last),
-        prediction_head=read_head(
-            parts, block, last.streams, partial(gated_streams, parts, _DRAFT_ROLE)
-        ),
-    )
+    drafter = read_head(parts, block, last.streams, partial(gated_streams, parts, _DRAFT_ROLE))
+    return with_streams(decoder, last, drafter)
 
 
 def _sparse_attention(parts: _Parts, layer: int) -> Attention:

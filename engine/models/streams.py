@@ -1,7 +1,10 @@
 """The connections of models whose residual has several streams."""
 
+from dataclasses import replace
+
 from engine.kernels.residual_ops import STREAM_COUNTS
 from engine.layers.connections import GatedStreams, HyperConnection
+from engine.layers.decoder import Block, Decoder
 from engine.models.parts import Parts
 
 # The roles of a block's two connections, and of the head's.
@@ -45,3 +48,11 @@ def hyper_connection(parts: Parts, role: str, layer: int | None) -> HyperConnect
     )
     eps = config.number(("hc_eps", "hyper_connection.epsilon"))
     return HyperConnection(streams, rounds, eps, weights)
+
+
+def with_streams(
+    decoder: Decoder, ending: GatedStreams | HyperConnection, prediction_head: Block | None
+) -> Decoder:
+    """`ending` joins the streams for the output matrix."""
+    head = replace(decoder.head, connection=ending)
+    return replace(decoder, streams=ending.streams, head=head, prediction_head=prediction_head)
